@@ -1,0 +1,32 @@
+# What train.yaml and evaluate.yaml share. docs/config.md explains every key.
+defaults:
+  - override /hydra/launcher: muster
+  - override /hydra/job_logging: none
+  - override /hydra/hydra_logging: none
+  - _self_
+
+seed: 0
+threads: 1 # of torch, in each rank. Sums on a CPU depend on it, so it never follows the ranks.
+
+# What picks the best checkpoint, orders a sweep and is returned to a sweeper.
+objective:
+  metric: null
+  mode: max
+
+data: {}
+
+eval:
+  batch_size: 64 # for each rank
+  workers: 0
+  precision: fp32 # fp32, bf16, fp16
+  limit: null # evaluate only the first so many samples
+
+hydra:
+  run:
+    dir: outputs/${run_name:}
+  sweep:
+    dir: outputs/sweep_${run_name:}
+  output_subdir: null # Hydra would write it from every rank
+  callbacks:
+    folder:
+      _target_: muster.config.LeaveFolderToRankZero

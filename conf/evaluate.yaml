@@ -1,0 +1,10 @@
+defaults:
+  - base
+  - _self_
+  - dist: auto
+  - model: null # each task names its own
+  - task: digits
+  - experiment: null
+
+checkpoint: null # a run, one of its checkpoints, or a weights file
+predictions: null # score this file, with no model

@@ -1,0 +1,3 @@
+_target_: muster.tasks.digits.SmallCNN
+width: 16
+dropout: 0.0

@@ -1,0 +1,2 @@
+shape: constant
+warmup_steps: 0

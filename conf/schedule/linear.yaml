@@ -1,0 +1,3 @@
+shape: linear
+warmup_steps: 20
+final_ratio: 0.01 # of the peak rate

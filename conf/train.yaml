@@ -1,0 +1,45 @@
+# Later entries win: a task's file overrides this one, and the command line overrides all.
+defaults:
+  - base
+  - _self_
+  - dist: auto
+  - model: null # each task names its own
+  - optim: adamw
+  - schedule: cosine
+  - logger: null
+  - task: digits
+  - experiment: null
+  - debug: null
+
+resume: null # a run folder to continue, with its stored config
+
+train:
+  max_steps: null
+  epochs: 1 # the length where max_steps is null
+  batch_size: 64 # over all ranks together
+  micro_batch_size: null # the most that one forward pass takes
+  drop_last: false
+  workers: 0
+
+  precision: fp32 # fp32, bf16, fp16
+  clip_grad: null # the largest gradient norm
+  compile: false
+  strategy: ddp # ddp, fsdp
+  activation_checkpointing: false
+  exact: false # bit-identical weights on any number of ranks
+  exact_lanes: 8 # the most ranks that exact mode can keep busy
+
+  init_from: null # a run, a checkpoint or a weights file
+  freeze: [] # glob patterns of parameter names
+  groups: [] # such as [{match: "backbone.*", lr: 1e-5}]
+  ema: null # the decay of an average of the weights
+  patience: null # stop after so many evaluations without a better objective
+
+  log_every: 10
+  eval_every: 500 # null: at the end only
+  checkpoint_every: 500
+  keep_checkpoints: 3
+
+  overfit: false # these three are set by conf/debug/
+  detect_anomaly: false
+  profile: false

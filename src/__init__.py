@@ -1,0 +1,1 @@
+"""Muster: same answer, nothing lost, no silent hang, no waiting."""

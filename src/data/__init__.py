@@ -1,0 +1,1 @@
+"""Readers of COCO files and images."""

@@ -1,0 +1,17 @@
+"""The Task protocol and the loops over it. These names import without torch."""
+
+from .meters import LossMeter, count_parameters
+from .schedules import cosine_lr_schedule, warmup_lr_schedule
+from .task import InputError, Metrics, Prediction, Shards, Task
+
+__all__ = [
+    "InputError",
+    "LossMeter",
+    "Metrics",
+    "Prediction",
+    "Shards",
+    "Task",
+    "cosine_lr_schedule",
+    "count_parameters",
+    "warmup_lr_schedule",
+]

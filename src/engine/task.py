@@ -1,0 +1,108 @@
+"""What a task gives the engine. Subclass `Task`; docs/tasks.md walks through one."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from torch import Tensor, nn
+
+    # The summed loss, how many things it sums over, and optionally named sums to log.
+    Loss = tuple[Tensor, Tensor | float] | tuple[Tensor, Tensor | float, dict[str, Tensor]]
+
+Prediction = dict[str, Any]
+Metrics = dict[str, float | None]
+
+
+class InputError(ValueError):
+    """Bad input. It is shown as one plain message, so give the cause and the remedy."""
+
+    plain = True
+
+
+@dataclass(frozen=True)
+class Shards:
+    """A dataset that is read as a stream, such as tar files. The engine hands out the shards.
+
+    `read` yields a shard's records and should be cheap. Costly work belongs in `decode`,
+    which loader workers share and a resume skips.
+    """
+
+    shards: Sequence[Any]
+    read: Callable[[Any], Iterable[Any]]
+    decode: Callable[[Any], Any] = lambda record: record
+
+
+class Task:
+    """The config's `task.*` and `data.*` keys arrive as the constructor's keyword arguments."""
+
+    def train_data(self) -> Any:
+        """Anything with `__len__` and `__getitem__`, or `Shards`."""
+        raise InputError(f"{type(self).__name__} has no train_data(). Run it with evaluate.py.")
+
+    def eval_data(self) -> Any:
+        """Like `train_data`; or a dict of named sets; or None, for no evaluation."""
+        return None
+
+    def loss(self, model: nn.Module, batch: Any) -> Loss:
+        """The loss summed over the batch, and its count: of samples, tokens, boxes..."""
+        raise NotImplementedError(f"{type(self).__name__} needs a loss(model, batch)")
+
+    def predict(self, model: nn.Module, batch: Any) -> Sequence[Prediction]:
+        """One dict a sample, of JSON values, tensors or arrays. `id` defaults to its index."""
+        raise NotImplementedError(f"{type(self).__name__} needs a predict(model, batch)")
+
+    def score(self, predictions: list[Prediction], data: Any) -> Metrics:
+        """Runs once, on every prediction of the evaluation set `data`, in its order."""
+        return {}
+
+    # The rest is optional.
+
+    def build_model(self, make: Callable[..., nn.Module]) -> nn.Module:
+        """`make` builds the config's `model`, and takes further keyword arguments."""
+        return make()
+
+    def check(self, data: Any) -> None:
+        """Called with each dataset that a model will read, before the model is built."""
+
+    def collate(self, samples: list[Any]) -> Any:
+        """Makes a batch. Its tensors are moved to the device for you."""
+        from torch.utils.data import default_collate
+
+        return default_collate(samples)
+
+    def parameter_groups(self, model: nn.Module) -> list[dict[str, Any]]:
+        """As torch's optimizers take them. Frozen parameters are dropped for you."""
+        return [{"params": model.parameters()}]
+
+    def blocks(self, model: nn.Module) -> list[nn.Module]:
+        """The units of sharding and of activation checkpointing: the stacks' layers."""
+        from torch import nn
+
+        if isinstance(model, nn.ModuleList | nn.Sequential):
+            return [layer for layer in model if list(layer.parameters())]
+        return [block for child in model.children() for block in Task.blocks(self, child)]
+
+    def state_dict(self) -> dict[str, Any]:
+        """JSON values and tensors, kept with checkpoints and with the final weights."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Called before any dataset or model is built, on a resume or with `checkpoint=`."""
+
+    def read_predictions(self, path: Path, data: Any) -> list[Prediction]:
+        """Reads the file of `predictions=PATH`."""
+        predictions = []
+        for number, line in enumerate(path.read_bytes().splitlines(), 1):
+            try:
+                predictions += [json.loads(line)] if line.strip() else []
+            except ValueError as error:
+                raise InputError(f"{path}, line {number} is not JSON: {error}") from None
+        return predictions
+
+    def export(self, predictions: list[Prediction], data: Any, folder: Path) -> None:
+        """Writes further files before scoring. Pictures in `folder/samples` reach the report."""

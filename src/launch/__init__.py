@@ -1,0 +1,1 @@
+"""How a job's processes come to exist: in place, on this machine, or through SLURM."""

@@ -1,0 +1,1 @@
+"""The run folder: its format, loggers, status and report. Nothing here imports torch."""

@@ -1,0 +1,86 @@
+"""Writes that a kill or a full disk cannot leave half done."""
+
+import json
+import os
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+
+class RunError(ValueError):
+    """A run folder cannot be used as asked. Shown as one plain message."""
+
+    plain = True
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Turns a failure of the disk into a message that names the file."""
+    try:
+        yield
+    except OSError as error:
+        raise RunError(
+            f"Cannot write {path}: {error.strerror or error}. What was saved earlier stands. "
+            "Free some space or mend the folder, then run the same command again."
+        ) from error
+
+
+def sync(path: Path) -> None:
+    """Makes a file's bytes, or a folder's entries, outlast a power cut."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def replacing(path: Path, durable: bool = True) -> Iterator[Path]:
+    """Yields a path to write. It becomes `path` only once it is whole."""
+    draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}.tmp")
+    with writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            yield draft
+            if durable:
+                sync(draft)
+            draft.replace(path)
+            if durable:
+                sync(path.parent)
+        finally:
+            draft.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str, durable: bool = True) -> None:
+    with replacing(path, durable) as draft:
+        draft.write_text(text, encoding="utf-8")
+
+
+def write_json(path: Path, value: Any, durable: bool = True) -> None:
+    write_text(path, json.dumps(value, indent=2) + "\n", durable)
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """The file's object; an empty one if there is no such file."""
+    try:
+        value = json.loads(path.read_bytes())
+    except (FileNotFoundError, NotADirectoryError):
+        return {}
+    except ValueError as error:
+        raise RunError(f"{path} is damaged: {error}") from None
+    if not isinstance(value, dict):
+        raise RunError(f"{path} is damaged: it holds no JSON object")
+    return value
+
+
+def read_lines(path: Path) -> list[Any]:
+    """The values of a JSON Lines file that is appended to, less any line that a kill tore."""
+    values = []
+    for line in path.read_bytes().splitlines() if path.exists() else []:
+        try:
+            values.append(json.loads(line))
+        except ValueError:
+            continue
+    return values

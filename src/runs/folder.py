@@ -1,0 +1,118 @@
+"""One job's folder. docs/run-folder.md describes every file."""
+
+import json
+import threading
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from .files import RunError, read_json, read_lines, write_json, write_text, writing
+from .owner import Claim, live_owner
+
+FORMAT = 1
+
+
+def flatten(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """`{"optim": {"lr": 1}}` becomes `{"optim.lr": 1}`."""
+    flat: dict[str, Any] = {}
+    for key, value in config.items():
+        if isinstance(value, Mapping):
+            flat |= flatten(value, f"{prefix}{key}.")
+        else:
+            flat[f"{prefix}{key}"] = value
+    return flat
+
+
+def check_format(stored: Mapping[str, Any], path: Path, known: int = FORMAT) -> None:
+    if stored.get("format", known) != known:
+        raise RunError(
+            f"{path} has format {stored['format']}, and this Muster reads format {known}. "
+            "Use the newer Muster that wrote it."
+        )
+
+
+class RunFolder:
+    """Anyone may read. Only rank 0 writes, after `claim`."""
+
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path)
+        self.checkpoints = self.path / "checkpoints"
+        self.weights = self.path / "model.safetensors"
+        self.metrics = self.path / "metrics.jsonl"
+        self._claim: Claim | None = None
+        self._updating = threading.Lock()  # The roll call's thread records failures.
+
+    def config(self) -> dict[str, Any]:
+        """The stored config; empty if there is none."""
+        file = self.path / "config.yaml"
+        try:
+            return yaml.safe_load(file.read_bytes()) or {}
+        except (FileNotFoundError, NotADirectoryError):
+            return {}
+        except yaml.YAMLError as error:
+            raise RunError(f"{file} is damaged: {error}") from None
+
+    def result(self) -> dict[str, Any]:
+        """result.json as it was written; empty if there is none."""
+        result = read_json(self.path / "result.json")
+        check_format(result, self.path / "result.json")
+        return result
+
+    def state(self) -> dict[str, Any]:
+        """Like `result`, but a `running` job whose process is gone is `interrupted`."""
+        result = self.result()
+        if result.get("status") == "running" and not live_owner(self.path):
+            result = self.result()  # It may have ended in between.
+            if result["status"] == "running":
+                result |= {"status": "interrupted", "cause": "killed before it could save"}
+        return result
+
+    def rows(self) -> list[dict[str, Any]]:
+        return read_lines(self.metrics)
+
+    def slurm_job(self) -> str | None:
+        """The id of the last job submitted for this folder: `7`, or `7_2` in an array."""
+        return read_json(self.path / "slurm" / "submitted.json").get("job")
+
+    def claim(self) -> None:
+        self._claim = Claim(self.path)
+        for leftover in self.path.glob(".*.tmp"):
+            leftover.unlink()
+
+    def release(self) -> None:
+        if self._claim:
+            self._claim.release()
+        self._claim = None
+
+    @property
+    def claimed(self) -> bool:
+        return self._claim is not None and self._claim.held()
+
+    def check_claim(self) -> None:
+        if self._claim and not self._claim.held():
+            raise RunError(f"Another run took over {self.path} while this one gave no sign of life.")
+
+    def write_config(self, config: Mapping[str, Any]) -> None:
+        text = yaml.safe_dump(dict(config), sort_keys=False, allow_unicode=True)
+        write_text(self.path / "config.yaml", text)
+
+    def update(self, **fields: Any) -> None:
+        """Changes fields of result.json."""
+        with self._updating:
+            self.check_claim()
+            blank = {"format": FORMAT, "status": "running", "step": 0, "world_size": 1, "metrics": {}}
+            result = blank | self.result() | fields | {"updated": time.time()}
+            write_json(self.path / "result.json", result)
+
+    def append_row(self, row: Mapping[str, Any]) -> None:
+        with writing(self.metrics), self.metrics.open("a") as file:
+            file.write(json.dumps(row) + "\n")
+
+    def rewind(self, step: int) -> list[dict[str, Any]]:
+        """Drops the rows after `step`, which a resumed run writes again. Returns the rest."""
+        rows = [row for row in self.rows() if row["step"] <= step]
+        write_text(self.metrics, "".join(json.dumps(row) + "\n" for row in rows))
+        return rows

@@ -1,0 +1,118 @@
+"""Who is writing to a folder. A file with a heartbeat, because some Lustre mounts lack flock."""
+
+import json
+import os
+import socket
+import threading
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from .files import RunError, read_json, writing
+
+BEAT_SECONDS = 2.0
+STALE_SECONDS = 20.0
+
+
+def _machine() -> str:
+    """Equal for two processes only if they can see each other's pids."""
+    boot = Path("/proc/sys/kernel/random/boot_id")
+    if boot.exists():
+        return boot.read_text().strip() + os.readlink("/proc/self/ns/pid")
+    return socket.gethostname()
+
+
+def _birth(pid: int) -> str | None:
+    """Tells a live process from a later one with its pid. None if it is dead."""
+    try:
+        if not Path("/proc/self").exists():
+            os.kill(pid, 0)
+            return "unknown"
+        state, *fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+    except OSError:
+        return None
+    return None if state == "Z" else fields[18]
+
+
+def _claims(folder: Path) -> list[Path]:
+    return sorted(folder.glob(".owner-*"))
+
+
+def live_owner(folder: Path) -> dict[str, Any] | None:
+    """The `host`, `pid`, `slurm_job` and last `beat` of the folder's owner, if it lives."""
+    for claim in _claims(folder)[-1:]:
+        try:
+            beat = claim.stat().st_mtime
+        except FileNotFoundError:
+            return None
+        owner: dict[str, Any] = {}
+        with suppress(RunError):  # A claim is empty for an instant after it is made.
+            owner = read_json(claim)
+        if owner.get("machine") == _machine():
+            alive = _birth(owner["pid"]) == owner["birth"]
+        else:
+            alive = time.time() - beat < STALE_SECONDS
+        return {**owner, "beat": beat} if alive else None
+    return None
+
+
+def refuse_if_owned(folder: Path) -> None:
+    """An owner on another machine is watched until its heart beats or its claim goes stale."""
+    first = owner = live_owner(folder)
+    while owner and owner == first and owner.get("machine") != _machine():
+        time.sleep(0.2)
+        owner = live_owner(folder)
+    if owner:
+        job = f", SLURM job {owner['slurm_job']}" if owner.get("slurm_job") else ""
+        raise RunError(
+            f"{folder} is in use by a live run (pid {owner.get('pid')} on {owner.get('host')}"
+            f"{job}). Wait for it, stop it, or name another folder."
+        )
+
+
+class Claim:
+    """Owns a folder until `release`, or until this process dies."""
+
+    def __init__(self, folder: Path) -> None:
+        earlier = _claims(folder)
+        refuse_if_owned(folder)
+        # Two runs that take over from one dead owner pick the same name, and only one gets it.
+        number = int(earlier[-1].name.rpartition("-")[2]) + 1 if earlier else 0
+        self.file = folder / f".owner-{number:06d}"
+        self.me = {
+            "host": socket.gethostname(),
+            "machine": _machine(),
+            "pid": os.getpid(),
+            "birth": _birth(os.getpid()),
+            "slurm_job": os.environ.get("SLURM_JOB_ID"),
+        }
+        with writing(folder):
+            folder.mkdir(parents=True, exist_ok=True)
+            try:
+                self.file.touch(exist_ok=False)
+            except FileExistsError:
+                raise RunError(f"{folder} is in use by a run that has just started.") from None
+            try:
+                self.file.write_text(json.dumps(self.me))
+            except OSError:
+                self.file.unlink()
+                raise
+        for claim in earlier:
+            claim.unlink(missing_ok=True)
+        self.released = threading.Event()
+        threading.Thread(target=self._beat, name="owner", daemon=True).start()
+
+    def _beat(self) -> None:
+        while not self.released.wait(BEAT_SECONDS):
+            with suppress(OSError):
+                os.utime(self.file)
+
+    def held(self) -> bool:
+        """False after a run on another machine took this one for dead."""
+        return read_json(self.file) == self.me
+
+    def release(self) -> None:
+        self.released.set()
+        if self.held():
+            self.file.unlink()

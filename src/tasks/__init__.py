@@ -1,0 +1,1 @@
+"""One file a task: copy one and edit it."""
