@@ -1,0 +1,2 @@
+tensorboard:
+  _target_: muster.runs.loggers.TensorBoard
