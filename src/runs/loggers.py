@@ -6,6 +6,7 @@ A logger is a class that takes `folder`, `config` and `step`, and has `log(row)`
 import importlib
 import logging
 import secrets
+import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -16,6 +17,8 @@ from typing import Any
 from .files import RunError, read_json, write_json
 
 log = logging.getLogger(__name__)
+
+CLOSE_SECONDS = 60.0
 
 
 def import_extra(module: str, extra: str) -> ModuleType:
@@ -62,8 +65,16 @@ class Loggers:
     def close(self, ok: bool) -> None:
         """Flushes. A failed logger is closed too, to keep what it took before it failed."""
         for name in list(self.loggers):
-            with self._guard(name):
-                self.loggers.pop(name).close(ok)
+            # An upload to a server that is gone never ends, and would hold the job's nodes.
+            closing = threading.Thread(target=self._close, args=(name, ok), daemon=True)
+            closing.start()
+            closing.join(CLOSE_SECONDS)
+            if closing.is_alive():
+                log.warning("Logger %s did not finish in %g s; going on.", name, CLOSE_SECONDS)
+
+    def _close(self, name: str, ok: bool) -> None:
+        with self._guard(name):
+            self.loggers.pop(name).close(ok)
 
 
 class TensorBoard:

@@ -1,0 +1,59 @@
+"""Reads metrics.jsonl into curves that a browser can draw by the hundred."""
+
+import json
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import orjson
+
+POINTS = 500
+
+
+def read_rows(file: Path) -> list[dict[str, Any]]:
+    """Leaves out any line that is torn or is no row."""
+    rows = []
+    for line in file.read_bytes().splitlines():
+        try:
+            rows.append(orjson.loads(line))
+        except ValueError:
+            with suppress(ValueError):  # Several times slower, but it reads NaN and Infinity.
+                rows.append(json.loads(line))
+    return [row for row in rows if type(row) is dict and type(row.get("step")) is int]
+
+
+def _listed(values: np.ndarray) -> list[float | None]:
+    return [float(f"{value:.6g}") if value == value else None for value in values.tolist()]
+
+
+def thin(steps: np.ndarray, values: np.ndarray) -> dict[str, list[Any]]:
+    """At most POINTS means, each with its lowest and highest value, so that no spike is lost."""
+    values = np.where(np.isfinite(values), values, np.nan)
+    if len(steps) <= POINTS:
+        return {"step": steps.tolist(), "mean": _listed(values)}
+    # The first and the last value stand alone: they are the ones that people read off.
+    starts = np.append(0, np.linspace(1, len(steps) - 1, POINTS - 1).astype(int))
+    ends = np.append(starts[1:], len(steps))
+    with np.errstate(all="ignore"):
+        sums = np.add.reduceat(np.nan_to_num(values), starts)
+        means = sums / np.add.reduceat(~np.isnan(values), starts, dtype=int)
+    return {
+        "step": steps[(starts + ends - 1) // 2].tolist(),
+        "mean": _listed(np.where(np.isfinite(means), means, np.nan)),
+        "low": _listed(np.fmin.reduceat(values, starts)),
+        "high": _listed(np.fmax.reduceat(values, starts)),
+    }
+
+
+def read_curves(file: Path) -> dict[str, dict[str, list[Any]]]:
+    """A curve for each name that has numbers."""
+    rows = read_rows(file) if file.exists() else []
+    every_step = np.array([row["step"] for row in rows])
+    curves = {}
+    for name in sorted(set().union(*rows) - {"step"}):
+        values = [row[name] for row in rows if name in row]
+        steps = every_step if len(values) == len(rows) else every_step[[name in r for r in rows]]
+        with suppress(ValueError, TypeError):
+            curves[name] = thin(steps, np.fromiter(values, float))
+    return curves
