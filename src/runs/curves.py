@@ -8,13 +8,15 @@ from typing import Any
 import numpy as np
 import orjson
 
+from .survey import finite
+
 POINTS = 500
 
 
-def read_rows(file: Path) -> list[dict[str, Any]]:
+def _rows(lines: list[bytes]) -> list[dict[str, Any]]:
     """Leaves out any line that is torn or is no row."""
     rows = []
-    for line in file.read_bytes().splitlines():
+    for line in lines:
         try:
             rows.append(orjson.loads(line))
         except ValueError:
@@ -46,14 +48,19 @@ def thin(steps: np.ndarray, values: np.ndarray) -> dict[str, list[Any]]:
     }
 
 
-def read_curves(file: Path) -> dict[str, dict[str, list[Any]]]:
-    """A curve for each name that has numbers."""
-    rows = read_rows(file) if file.exists() else []
+def read_curves(file: Path) -> tuple[dict[str, dict[str, list[Any]]], int]:
+    """A curve for each name that has numbers, and how many lines could not be read."""
+    lines = list(filter(bytes.strip, file.read_bytes().splitlines())) if file.exists() else []
+    rows = _rows(lines)
     every_step = np.array([row["step"] for row in rows])
     curves = {}
     for name in sorted(set().union(*rows) - {"step"}):
         values = [row[name] for row in rows if name in row]
         steps = every_step if len(values) == len(rows) else every_step[[name in r for r in rows]]
-        with suppress(ValueError, TypeError):
-            curves[name] = thin(steps, np.fromiter(values, float))
-    return curves
+        try:
+            numbers = np.fromiter(values, float)
+        except (ValueError, TypeError):
+            numbers = np.fromiter(map(finite, values), float)
+        if np.isfinite(numbers).any():
+            curves[name] = thin(steps, numbers)
+    return curves, len(lines) - len(rows)

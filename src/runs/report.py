@@ -9,6 +9,7 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
 from functools import partial
+from glob import glob
 from importlib.resources import files
 from pathlib import Path
 from string import Template
@@ -23,6 +24,7 @@ from .status import duration, tally
 from .survey import DAMAGE, Run, differing, finite, metric_names, survey
 from .table import harmless
 
+SAMPLES = "samples/*", "eval/*/samples/*"
 PICTURES_A_RUN = 12
 PICTURES_IN_ALL = 200
 PICTURE_SIZE = 640, 640
@@ -30,7 +32,7 @@ PICTURE_SIZE = 640, 640
 
 def _pictures(folder: Path, limit: int) -> list[dict[str, str]]:
     pictures: list[dict[str, str]] = []
-    found = [*folder.glob("samples/*"), *folder.glob("eval/*/samples/*")]
+    found = [folder / name for pattern in SAMPLES for name in glob(pattern, root_dir=folder)]
     for file in sorted(found, key=lambda file: (file.name, file)):  # Each named set gets its turn.
         if len(pictures) == limit:
             break
@@ -58,17 +60,20 @@ def _details(run: Run, pictures: int) -> dict[str, Any]:
     from .curves import read_curves
 
     folder = RunFolder(run.path)
-    details: dict[str, Any] = {"config": {}, "curves": {}, "pictures": [], "unread": []}
-    for key, name, read in (
-        ("config", "config.yaml", lambda: flatten(folder.config())),
-        ("curves", "metrics.jsonl", lambda: read_curves(folder.metrics)),
-        ("pictures", "samples", lambda: _pictures(run.path, pictures)),
-    ):
-        try:
-            details[key] = read()
-        except DAMAGE:
-            details["unread"].append(f"{name} cannot be read")
-    return details
+    config: dict[str, Any] = {}
+    curves: dict[str, Any] = {}
+    unread = []
+    try:
+        config = flatten(folder.config())
+    except DAMAGE:
+        unread.append("config.yaml cannot be read")
+    try:
+        curves, torn = read_curves(folder.metrics)
+        unread += [f"{torn} of the lines in metrics.jsonl cannot be read"] if torn else []
+    except DAMAGE:
+        unread.append("metrics.jsonl cannot be read")
+    shown = _pictures(run.path, pictures)
+    return {"config": config, "curves": curves, "pictures": shown, "unread": unread}
 
 
 def gather(root: Path) -> dict[str, Any]:
@@ -76,7 +81,7 @@ def gather(root: Path) -> dict[str, Any]:
     runs = survey(root)
     if not runs:
         raise RunError(f"No runs in {root}. Name a run, a sweep, or a folder that holds some.")
-    illustrated = sum(any((run.path / n).exists() for n in ("samples", "eval")) for run in runs)
+    illustrated = sum(any(glob(pattern, root_dir=run.path) for pattern in SAMPLES) for run in runs)
     pictures = min(PICTURES_A_RUN, PICTURES_IN_ALL // max(1, illustrated) or 1)
     with ProcessPoolExecutor(min(len(runs), os.cpu_count() or 1, 8)) as pool:
         details = list(pool.map(partial(_details, pictures=pictures), runs))

@@ -131,7 +131,9 @@ def _fill(run: Run) -> None:
     if not (run.path / "result.json").exists():
         return
     result = folder.state()
-    run.status, run.step = str(result["status"]), int(result["step"])
+    if result["status"] not in ("running", "completed", "interrupted", "failed"):
+        raise ValueError(f"unknown status {result['status']}")
+    run.status, run.step = result["status"], int(result["step"])
     run.max_steps = int(result.get("max_steps") or 0) or None
     run.updated = finite(result.get("updated"))
     run.cause = str(result.get("cause") or "") or None

@@ -1,0 +1,135 @@
+"""Times `muster status` and `muster report` on made-up runs, each beside the plain way to do it.
+
+    python benchmarks/viewing.py
+
+Every figure is the wall time of a new process, the best of `--repeats`, with the files in the
+page cache. The page's time is Chromium's, from its start until every chart is drawn.
+"""
+
+import argparse
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+import yaml
+
+from muster.runs.folder import RunFolder
+from muster.runs.table import format_table
+
+PLAIN_STATUS = """
+import json, pathlib, sys
+for file in sorted(pathlib.Path(sys.argv[1]).rglob("result.json")):
+    last = file.with_name("metrics.jsonl").read_text().splitlines()[-1]
+    print(file.parent, json.loads(file.read_text())["status"], json.loads(last)["train/loss"])
+"""
+
+PLAIN_REPORT = """
+import json, pathlib, sys
+import plotly.graph_objects as go, numpy as np
+figures = {name: go.Figure() for name in ("train/loss", "train/lr", "eval/accuracy")}
+for file in sorted(pathlib.Path(sys.argv[1]).glob("*/metrics.jsonl")):
+    rows = [json.loads(line) for line in file.open()]
+    for name, figure in figures.items():
+        having = [row for row in rows if name in row]
+        x, y = (np.array([row[key] for row in having]) for key in ("step", name))
+        figure.add_scatter(x=x, y=y)
+with open(sys.argv[1] + "/plain.html", "w") as page:
+    for n, figure in enumerate(figures.values()):
+        page.write(figure.to_html(full_html=False, include_plotlyjs=n == 0))
+"""
+
+CHROMIUM_FLAGS = (
+    "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking"
+    " --disable-component-update --disable-sync --window-size=1400,1400"
+)
+
+
+def write_runs(root: Path, runs: int, steps: int, log_every: int) -> None:
+    """Runs of one sweep. Each metrics.jsonl is one of five, to spare the time of writing them."""
+    random = np.random.default_rng(0)
+    logged = np.arange(log_every, steps + 1, log_every)
+    texts = []
+    for n in range(5):
+        losses = (2 + n) * logged**-0.3 * random.lognormal(0, 0.1, len(logged))
+        rows = [
+            {"step": step, "train/loss": loss, "train/lr": 0.003 * (1 - step / steps)}
+            | ({"eval/accuracy": 1 - loss / 2} if step % 1000 == 0 else {})
+            for step, loss in zip(logged.tolist(), losses.tolist(), strict=True)
+        ]
+        texts.append("".join(json.dumps(row) + "\n" for row in rows))
+    jobs = []
+    for n in range(runs):
+        folder, rate = RunFolder(root / str(n)), 1e-4 * 2 ** (n % 10)
+        folder.checkpoints.mkdir(parents=True)
+        folder.metrics.write_text(texts[n % 5])
+        config = {"seed": n // 10, "optim": {"lr": rate}, "rest": {f"k{i}": i for i in range(60)}}
+        (folder.path / "config.yaml").write_text(yaml.safe_dump(config))
+        parts = "data", "compute", "wait", "save", "eval"
+        folder.update(
+            status="running" if n % 10 == 9 else "completed",  # With no owner, as after a kill.
+            step=steps,
+            max_steps=steps,
+            metrics={"accuracy": random.random(), "loss": random.random()},
+            objective={"metric": "accuracy", "mode": "max"},
+            seconds={part: random.uniform(90, 110, 8).tolist() for part in parts},
+        )
+        jobs.append({"folder": str(n), "values": {"seed": n // 10, "optim.lr": rate}})
+    (root / "sweep.json").write_text(json.dumps({"format": 1, "jobs": jobs}))
+
+
+def seconds(*command: object, repeats: int = 1) -> float:
+    times = []
+    for _ in range(repeats):
+        start = time.perf_counter()
+        subprocess.run([str(word) for word in command], check=True, capture_output=True)
+        times.append(time.perf_counter() - start)
+    return round(min(times), 2)
+
+
+def seconds_to_open(page: Path) -> float | None:
+    if not (chromium := shutil.which("chromium")):
+        return None
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+        flags = [f"--user-data-dir={scratch}/profile", f"--screenshot={scratch}/page.png"]
+        flags += ["--no-sandbox"] if os.geteuid() == 0 else []
+        return seconds(chromium, *CHROMIUM_FLAGS.split(), *flags, page.as_uri())
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--steps", type=int, default=100_000, help="of each run in the report")
+    parser.add_argument("--repeats", type=int, default=3)
+    args = parser.parse_args()
+    muster = sys.executable, "-m", "muster"
+
+    def compare(work: str, command: str, plain: str, root: Path) -> dict[str, object]:
+        return {
+            "work": work,
+            "muster s": seconds(*muster, command, root, repeats=args.repeats),
+            "plain s": seconds(sys.executable, "-c", plain, root, repeats=args.repeats),
+        }
+
+    with tempfile.TemporaryDirectory() as scratch:
+        write_runs(root := Path(scratch), 1000, 10_000, 10)
+        results = [compare("status, 1000 runs", "status", PLAIN_STATUS, root)]
+    for log_every in (10, 1):
+        with tempfile.TemporaryDirectory() as scratch:
+            write_runs(root := Path(scratch), 100, args.steps, log_every)
+            work = f"report, 100 runs, {args.steps} steps, log_every={log_every}"
+            results.append(compare(work, "report", PLAIN_REPORT, root))
+            results[-1] |= {
+                "muster MB": round((root / "report.html").stat().st_size / 1e6, 1),
+                "plain MB": round((root / "plain.html").stat().st_size / 1e6, 1),
+                "opens in s": seconds_to_open(root / "report.html"),
+            }
+    print(format_table(results))
+
+
+if __name__ == "__main__":
+    main()
