@@ -1,0 +1,175 @@
+"""Reads predictions: Muster's own, COCO result JSON and GLaMM's folder.
+
+Every reader returns one record a photo, with its `id`, in the order of the photos.
+"""
+
+import logging
+import math
+import re
+from collections import Counter
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from .files import DataError, Id, Ids, Record, as_id, parse_each, read_json, some
+from .images import Photo
+from .shapes import Size, as_box, as_rle, check_runs
+
+log = logging.getLogger(__name__)
+
+
+def _read(path: Path) -> Any:
+    """A run folder stands for its predictions."""
+    return read_json(path / "predictions.jsonl" if path.is_dir() else path)
+
+
+def _id_of(record: Record) -> Id:
+    return as_id(record["id" if "id" in record and "image_id" not in record else "image_id"])
+
+
+def _refuse(path: Path, ids: list[Id], fault: str, remedy: str = "") -> None:
+    if ids:
+        raise DataError(f"{path} has {fault} ({len(ids):,}): {some(ids)}. {remedy}".strip())
+
+
+def _one_each(
+    path: Path,
+    records: Any,
+    photos: Sequence[Photo],
+    subset: bool,
+    parse: Callable[[Record, Photo], Record],
+) -> list[Record]:
+    by_id = {photo.id: photo for photo in photos}
+    known = Ids(by_id)
+    ids = parse_each(records, _id_of, str(path))
+    _refuse(path, [id for id in ids if known[id] is None], "ids that the data lacks")
+    counts = Counter(known[id] for id in ids)
+    _refuse(path, [id for id in counts if counts[id] > 1], "duplicate predictions for these ids")
+    if not (subset and counts):
+        missing = [id for id in by_id if id not in counts]
+        remedy = "To score only the others, set task.subset=true." if counts else ""
+        _refuse(path, missing, "no prediction for these ids", remedy)
+    parsed = parse_each(records, lambda r: parse(r, by_id[known[_id_of(r)]]), str(path))
+    found = {known[id]: record for id, record in zip(ids, parsed, strict=True)}
+    if len(found) < len(by_id):
+        log.info("Scoring a subset: %d of %d", len(found), len(by_id))
+    return [{"id": id, **found[id]} for id in by_id if id in found]
+
+
+def _caption(record: Record) -> str:
+    if not isinstance(record["caption"], str):
+        raise TypeError("its caption is not a string")
+    return record["caption"]
+
+
+def read_captions(path: Path, photos: Sequence[Photo], subset: bool) -> list[Record]:
+    return _one_each(path, _read(path), photos, subset, lambda r, _: {"caption": _caption(r)})
+
+
+def read_detections(
+    path: Path, photos: Sequence[Photo], categories: dict[Id, str], iou_type: str, subset: bool
+) -> list[Record]:
+    category_ids = Ids(categories)
+    unknown: Counter[Id] = Counter()
+
+    def detection(record: Record, size: Size | None) -> Record:
+        if (category := category_ids[record["category_id"]]) is None:
+            category = as_id(record["category_id"])
+            unknown[category] += 1
+        found: Record = {"category_id": category, "score": float(record["score"])}
+        if not math.isfinite(found["score"]):
+            raise ValueError("its score is not finite")
+        if record.get("bbox") or not record.get("segmentation"):
+            found["bbox"] = as_box(record["bbox"])
+        if iou_type == "segm" or "bbox" not in found:
+            found["segmentation"] = as_rle(record.get("segmentation"), size)
+        return found
+
+    def line(record: Record, photo: Photo) -> Record:
+        found = parse_each(record["detections"], lambda r: detection(r, photo.size), "detections")
+        return {"detections": found}
+
+    records = _read(path)
+    if path.is_dir() or path.suffix == ".jsonl":
+        predictions = _one_each(path, records, photos, subset, line)
+    else:
+        predictions = _grouped(path, records, photos, subset, detection)
+    for prediction in predictions:
+        masks = [d["segmentation"] for d in prediction["detections"] if "segmentation" in d]
+        check_runs(masks, f"{path}, image {prediction['id']}")
+    if unknown and categories:
+        log.warning(
+            "%d detections in %s are not scored, since the annotations lack their category ids: %s",
+            *(unknown.total(), path, some(unknown)),
+        )
+    return predictions
+
+
+def _grouped(
+    path: Path,
+    records: Any,
+    photos: Sequence[Photo],
+    subset: bool,
+    parse: Callable[[Record, Size | None], Record],
+) -> list[Record]:
+    """COCO's flat list cannot tell an image that was skipped from one where nothing was found."""
+    sizes = {photo.id: photo.size for photo in photos}
+    known = Ids(sizes)
+    found: dict[Id, list[Record]] = {id: [] for id in sizes}
+    strangers: Counter[Id] = Counter()
+
+    def add(record: Record) -> None:
+        if (id := known[record["image_id"]]) is None:
+            strangers[record["image_id"]] += 1
+        else:
+            found[id].append(parse(record, sizes[id]))
+
+    parse_each(records, add, str(path))
+    _refuse(path, list(strangers), "image ids that the data lacks")
+    if empty := sum(not detections for detections in found.values()):
+        subset = subset and empty < len(found)
+        fate = "are left out" if subset else "count as finding nothing (see task.subset)"
+        log.info("%d of %d images have no detection in %s and %s", empty, len(found), path, fate)
+    return [{"id": id, "detections": each} for id, each in found.items() if each or not subset]
+
+
+def parse_grounded(text: str) -> tuple[str, list[str]]:
+    """The caption and the phrases of GLaMM's raw output: `A <p>dog</p> [SEG] runs.`"""
+    text = text.replace("\n", "").split("ASSISTANT: ")[-1]
+    phrases = [" ".join(phrase.split()) for phrase in re.findall("<p>(.*?)</p>", text)]
+    words = re.sub("<.*?>", "", text).replace("[SEG]", "").split()
+    return " ".join(words).strip("'").strip(), phrases
+
+
+def grounded_text(record: Record) -> Record:
+    """A caption that comes without phrases is raw output."""
+    caption, phrases = _caption(record), record.get("phrases")
+    if phrases is None:
+        caption, phrases = parse_grounded(caption)
+    if not isinstance(phrases, list) or not all(isinstance(phrase, str) for phrase in phrases):
+        raise TypeError("its phrases are not a list of strings")
+    return {"caption": caption, "phrases": phrases}
+
+
+def read_grounded(path: Path, photos: Sequence[Photo], subset: bool, masks: bool) -> list[Record]:
+    """`masks` says whether `pred_masks` must be there."""
+
+    def grounded(record: Record, photo: Photo) -> Record:
+        given = record["pred_masks"] if masks else record.get("pred_masks", [])
+        rles = [as_rle(mask, photo.size) for mask in given]
+        check_runs(rles, f"image {photo.id}")
+        return {**grounded_text(record), "pred_masks": rles}
+
+    if not path.is_dir() or (path / "predictions.jsonl").exists():
+        return _one_each(path, _read(path), photos, subset, grounded)
+    known, records = Ids(photo.id for photo in photos), []
+    for file in sorted(path.glob("*.json")):
+        if known[file.stem] is not None:
+            record = read_json(file)
+            if isinstance(record, dict) and len(record) == 1 and "caption" not in record:
+                [record] = record.values()
+            if not isinstance(record, dict):
+                raise DataError(f"{file} should hold one object with a caption, phrases and masks.")
+            # The id leads, so that a message that quotes the record shows it.
+            records.append({"image_id": file.stem} | record | {"image_id": file.stem})
+    return _one_each(path, records, photos, subset, grounded)
