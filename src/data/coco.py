@@ -79,7 +79,7 @@ class _Reader:
 
         def category(record: Record) -> None:
             id = as_id(record["id"])
-            name = str(record.get("name", id)).strip()
+            name = str(record.get("name") or id).strip()
             if record.get("supercategory") == "none" and name in parents and used[id] is None:
                 self.repairs["Roboflow's unused parent category, left out"] += 1
             elif id in self.categories:

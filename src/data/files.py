@@ -27,7 +27,7 @@ def read_json(path: Path) -> Any:
                 f"{path} has {size:,} bytes, past the limit of {MAX_FILE_BYTES >> 30} GiB. "
                 f"Split it, or raise MAX_FILE_BYTES in {__file__}."
             )
-        if path.suffix != ".jsonl":
+        if path.suffix.lower() != ".jsonl":
             return json.loads(path.read_bytes())
         values = []
         for number, line in enumerate(path.read_bytes().splitlines(), 1):

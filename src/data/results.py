@@ -90,7 +90,8 @@ def read_detections(
         return {"detections": found}
 
     records = _read(path)
-    if path.is_dir() or path.suffix == ".jsonl":
+    nested = parse_each(records, lambda record: "detections" in record, str(path))
+    if any(nested) or (not nested and path.suffix.lower() != ".json"):
         predictions = _one_each(path, records, photos, subset, line)
     else:
         predictions = _grouped(path, records, photos, subset, detection)

@@ -40,6 +40,8 @@ class Shards:
 class Task:
     """The config's `task.*` and `data.*` keys arrive as the constructor's keyword arguments."""
 
+    pretrained = False  # whether evaluating the model as built, with no checkpoint, makes sense
+
     def train_data(self) -> Any:
         """Anything with `__len__` and `__getitem__`, or `Shards`."""
         raise InputError(f"{type(self).__name__} has no train_data(). Run it with evaluate.py.")

@@ -41,8 +41,10 @@ class RunFolder:
         self.path = Path(path)
         self.checkpoints = self.path / "checkpoints"
         self.weights = self.path / "model.safetensors"
+        self.frozen = self.path / "frozen.safetensors"
         self.metrics = self.path / "metrics.jsonl"
         self._claim: Claim | None = None
+        self._ticked = 0, time.monotonic()
         self._updating = threading.Lock()  # The roll call's thread records failures.
 
     def config(self) -> dict[str, Any]:
@@ -73,6 +75,10 @@ class RunFolder:
     def rows(self) -> list[dict[str, Any]]:
         return read_lines(self.metrics)
 
+    def frozen_source(self) -> Path:
+        """Frozen parameters are kept once: on their own at first, then in the final weights."""
+        return self.frozen if self.frozen.exists() else self.weights
+
     def slurm_job(self) -> str | None:
         """The id of the last job submitted for this folder: `7`, or `7_2` in an array."""
         return read_json(self.path / "slurm" / "submitted.json").get("job")
@@ -93,7 +99,9 @@ class RunFolder:
 
     def check_claim(self) -> None:
         if self._claim and not self._claim.held():
-            raise RunError(f"Another run took over {self.path} while this one gave no sign of life.")
+            raise RunError(
+                f"Another run took over {self.path} while this one gave no sign of life."
+            )
 
     def write_config(self, config: Mapping[str, Any]) -> None:
         text = yaml.safe_dump(dict(config), sort_keys=False, allow_unicode=True)
@@ -103,9 +111,33 @@ class RunFolder:
         """Changes fields of result.json."""
         with self._updating:
             self.check_claim()
-            blank = {"format": FORMAT, "status": "running", "step": 0, "world_size": 1, "metrics": {}}
+            blank = {
+                "format": FORMAT,
+                "status": "running",
+                "step": 0,
+                "world_size": 1,
+                "metrics": {},
+            }
             result = blank | self.result() | fields | {"updated": time.time()}
             write_json(self.path / "result.json", result)
+
+    def record_progress(self, step: int, max_steps: int) -> None:
+        """Notes where the latest start took up the work."""
+        starts = self.result().get("starts", [])
+        for start in starts[-1:]:
+            start["step"] = step
+        self.update(step=step, max_steps=max_steps, starts=starts)
+        self._ticked = step, time.monotonic()
+
+    def tick(self, step: int, **fields: Any) -> None:
+        """Records the step, and the pace since the last tick."""
+        steps, seconds = step - self._ticked[0], self.seconds_since_tick()
+        pace = {"seconds_per_step": seconds / steps} if steps > 0 else {}
+        self.update(step=step, **pace, **fields)
+        self._ticked = step, time.monotonic()
+
+    def seconds_since_tick(self) -> float:
+        return time.monotonic() - self._ticked[1]
 
     def append_row(self, row: Mapping[str, Any]) -> None:
         with writing(self.metrics), self.metrics.open("a") as file:

@@ -244,7 +244,9 @@ function listCauses() {
 
 runs.forEach((run, i) => Object.assign(run, { color: PALETTE[i % PALETTE.length], ticked: true }));
 document.title = $("#title").textContent = report.title;
-$("#subtitle").textContent = report.subtitle;
+const winners = runs.filter((run) => run.best).slice(0, 3) // One for each sweep.
+  .map((run) => `best: run ${run.name}, ${run.objective} ${short(run.metrics[run.objective])}`);
+$("#subtitle").textContent = [report.tally, ...winners, `as of ${report.time}`].join(" · ");
 buildTable();
 listCauses();
 $("#metric").append(...report.metrics.map((metric) => new Option(metric)));

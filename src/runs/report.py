@@ -102,7 +102,8 @@ def gather(root: Path) -> dict[str, Any]:
         del detail["path"], detail["sweep"], detail["values"]
     return {
         "title": title,
-        "subtitle": f"{tally(runs)} · as of {time.strftime('%Y-%m-%d %H:%M %Z')}",
+        "tally": tally(runs),
+        "time": time.strftime("%Y-%m-%d %H:%M %Z"),
         "keys": keys,
         "swept": swept or keys,
         "metrics": metric_names(runs),

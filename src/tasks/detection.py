@@ -134,9 +134,8 @@ class Detection(Task):
     def parameter_groups(self, model: nn.Module) -> list[dict[str, Any]]:
         backbone = [p for key, p in model.named_parameters() if "backbone" in key]
         rest = [p for key, p in model.named_parameters() if "backbone" not in key]
-        return [{"params": rest}, {"params": backbone, "lr": self.backbone_lr}][
-            : 1 + bool(backbone)
-        ]
+        slow = [{"params": backbone, "lr": self.backbone_lr}] if backbone else []
+        return [{"params": rest}, *slow]
 
     def collate(self, samples: list[Any]) -> Any:
         if isinstance(samples[0][0], Photo):

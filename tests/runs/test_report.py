@@ -99,6 +99,7 @@ def sweep(tmp_path_factory):
         root,
         """
         seen.table = table();
+        seen.subtitle = $("#subtitle").textContent;
         seen.causes = texts("#causes pre");
         for (const section of ["curves", "sweep", "time"]) seen[section] = charts("#" + section);
         seen.slowest = $("#slowest").textContent;
@@ -133,6 +134,7 @@ def test_the_table_has_every_run_and_only_the_keys_that_differ(sweep):
     assert column["optim.lr"] == ("0.001", "0.01", "0.1", "1", "0.02", "0.03")
     assert column["eta"][2] == "1m10s"
     assert column["note"][1] == "best; rank 1 on n2 is 4.0x slower"
+    assert "1 waiting · best: run 1, accuracy 0.9 ·" in sweep["subtitle"]
     assert sweep["causes"][0] == "rank 0: the loss is nan\nin step 30"
 
 

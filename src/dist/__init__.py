@@ -1,0 +1,81 @@
+"""torch.distributed with a roll call. This folder needs only torch: lift it into any project."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from .identity import DistError, Identity, detect
+
+if TYPE_CHECKING:
+    from .collectives import (
+        all_gather,
+        barrier,
+        broadcast_object,
+        collect_results,
+        main_first,
+        meet,
+        reduce_dict,
+        require_same,
+    )
+    from .files import load_state_dict, save_on_all, save_on_main
+    from .group import (
+        Context,
+        get_default_group,
+        get_dist_info,
+        get_rank,
+        get_world_size,
+        init,
+        is_distributed,
+        is_main_process,
+        join,
+        master_only,
+        report,
+        shutdown,
+    )
+    from .marks import long_work, on_failure, set_step, waiting
+    from .workqueue import WorkQueue, pick_up, post
+
+__all__ = [
+    "Context",
+    "DistError",
+    "Identity",
+    "WorkQueue",
+    "all_gather",
+    "barrier",
+    "broadcast_object",
+    "collect_results",
+    "detect",
+    "get_default_group",
+    "get_dist_info",
+    "get_rank",
+    "get_world_size",
+    "init",
+    "is_distributed",
+    "is_main_process",
+    "join",
+    "load_state_dict",
+    "long_work",
+    "main_first",
+    "master_only",
+    "meet",
+    "on_failure",
+    "pick_up",
+    "post",
+    "reduce_dict",
+    "report",
+    "require_same",
+    "save_on_all",
+    "save_on_main",
+    "set_step",
+    "shutdown",
+    "waiting",
+]
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        """Imports torch on first use, so that `detect` answers at once on a login node."""
+        modules = ["group", "marks", "collectives", "workqueue", "files"] if name in __all__ else []
+        for module in modules:
+            if value := getattr(import_module(f"{__name__}.{module}"), name, None):
+                return globals().setdefault(name, value)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,185 @@
+"""Who am I? Pure functions of the environment, which import no torch."""
+
+import re
+import zlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+LOOPBACK = "127.0.0.1"
+INTERACTIVE_STEP = 4294967290  # salloc's shell; SLURM's other special steps lie above it.
+# Below the ports that the kernel hands out by itself. The count is a prime.
+FIRST_PORT, PORTS = 10000, 19997
+
+Environ = Mapping[str, str]
+
+
+class DistError(ValueError):
+    """A wrong setting or argument. Shown as one plain message."""
+
+    plain = True
+
+
+@dataclass(frozen=True)
+class Identity:
+    rank: int = 0
+    world_size: int = 1
+    local_rank: int = 0
+    local_world_size: int = 1
+    master_addr: str = LOOPBACK
+    master_port: int = 29500
+    launcher: str = "single"
+
+    def environ(self) -> dict[str, str]:
+        """The variables by which other libraries tell the same."""
+        names = (
+            "rank",
+            "world_size",
+            "local_rank",
+            "local_world_size",
+            "master_addr",
+            "master_port",
+        )
+        variables = {name.upper(): str(getattr(self, name)) for name in names}
+        return variables | {"LOCAL_SIZE": str(self.local_world_size)}
+
+
+def in_slurm_step(environ: Environ) -> bool:
+    """A batch script or an salloc shell has SLURM's variables too, but no peers."""
+    return "SLURM_STEP_NUM_TASKS" in environ and (
+        _number(environ, "SLURM_STEP_ID", 0) < INTERACTIVE_STEP
+    )
+
+
+def find_launcher(environ: Environ) -> str:
+    if environ.get("RANK"):
+        return "env"
+    # In an allocation mpirun starts its daemons with srun, and ranks inherit that step's variables.
+    under_daemon = "OMPI_MCA_orte_hnp_uri" in environ or "PRTE_LAUNCHED" in environ
+    if in_slurm_step(environ) and not under_daemon:
+        return "slurm"
+    return "mpi" if "OMPI_COMM_WORLD_RANK" in environ else "single"
+
+
+def detect(environ: Environ, launcher: str = "auto") -> Identity:
+    """This process's place in its job, by torchrun's, srun's or mpirun's variables."""
+    readers = {"env": _from_env, "slurm": _from_slurm, "mpi": _from_mpi}
+    if launcher not in ("auto", "single", *readers):
+        raise DistError(f"Unknown launcher {launcher!r}. Use auto, single, env, slurm or mpi.")
+    if launcher == "env":
+        _require(environ, "torchrun", "RANK WORLD_SIZE LOCAL_RANK MASTER_ADDR MASTER_PORT")
+    if launcher == "auto":
+        launcher = find_launcher(environ)
+    if launcher == "single":
+        return Identity()
+    me = readers[launcher](environ)
+    if not (0 <= me.rank < me.world_size and 0 <= me.local_rank < me.local_world_size):
+        raise DistError(
+            f"The launcher's variables make this rank {me.rank} of {me.world_size}, and local rank "
+            f"{me.local_rank} of {me.local_world_size}. Ranks count from 0 and stay below the size."
+        )
+    if not 0 < me.master_port < 2**16:
+        raise DistError(f"MASTER_PORT is {me.master_port}. Set it between 1 and 65535.")
+    return me
+
+
+def _from_env(environ: Environ) -> Identity:
+    _require(environ, "torchrun", "RANK WORLD_SIZE")
+    rank, world_size = _number(environ, "RANK"), _number(environ, "WORLD_SIZE")
+    if world_size > 1:
+        _require(environ, "torchrun", "MASTER_ADDR MASTER_PORT")
+    address = environ.get("MASTER_ADDR") or LOOPBACK
+    # Container hooks set RANK and little else.
+    if in_slurm_step(environ) and _number(environ, "SLURM_STEP_NUM_TASKS") == world_size:
+        step = _from_slurm(environ)
+        local_rank, local_size = step.local_rank, step.local_world_size
+    elif is_loopback(address):
+        local_rank, local_size = rank, world_size
+    else:
+        local_rank, local_size = 0, 1
+    local_rank = _number(environ, "LOCAL_RANK", local_rank)
+    local_size = _number(environ, "LOCAL_WORLD_SIZE", max(local_size, local_rank + 1))
+    port = _number(environ, "MASTER_PORT", 29500)
+    return Identity(rank, world_size, local_rank, local_size, address, port, "env")
+
+
+def _from_slurm(environ: Environ) -> Identity:
+    if not in_slurm_step(environ):
+        raise DistError("This process is not in an srun step. Start it with srun.")
+    _require(environ, "srun", "SLURM_PROCID SLURM_STEP_TASKS_PER_NODE SLURM_STEP_NODELIST")
+    tasks = [
+        int(count)
+        for count, repeats in re.findall(
+            r"(\d+)(?:\(x(\d+)\))?", environ["SLURM_STEP_TASKS_PER_NODE"]
+        )
+        for _ in range(int(repeats or 1))
+    ]
+    # The 149 steps of each of 134 consecutive jobs all get different ports.
+    slot = _number(environ, "SLURM_JOB_ID", 0) * 149 + _number(environ, "SLURM_STEP_ID", 0)
+    return Identity(
+        rank=_number(environ, "SLURM_PROCID"),
+        world_size=_number(environ, "SLURM_STEP_NUM_TASKS"),
+        local_rank=_number(environ, "SLURM_LOCALID", 0),
+        local_world_size=tasks[_number(environ, "SLURM_NODEID", 0)],
+        master_addr=environ.get("MASTER_ADDR") or first_host(environ["SLURM_STEP_NODELIST"]),
+        master_port=_number(environ, "MASTER_PORT", FIRST_PORT + slot % PORTS),
+        launcher="slurm",
+    )
+
+
+def _from_mpi(environ: Environ) -> Identity:
+    names = [f"OMPI_COMM_WORLD_{name}" for name in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE")]
+    _require(environ, "mpirun", " ".join(names))
+    rank, world_size, local_rank, local_size = (_number(environ, name) for name in names)
+    nodes = LOOPBACK if local_size == world_size else environ.get("SLURM_JOB_NODELIST", "")
+    address = environ.get("MASTER_ADDR") or first_host(nodes)
+    if not address:
+        raise DistError(
+            "Open MPI does not name rank 0's host. Add `-x MASTER_ADDR=HOST` to mpirun."
+        )
+    job = environ.get("PMIX_NAMESPACE", "") + environ.get("OMPI_MCA_ess_base_jobid", "")
+    port = _number(environ, "MASTER_PORT", FIRST_PORT + zlib.crc32(job.encode()) % PORTS)
+    return Identity(rank, world_size, local_rank, local_size, address, port, "mpi")
+
+
+def first_host(nodelist: str) -> str:
+    """`r[1-2]n[3-4],b` gives `r1n3`. A container has no scontrol to ask."""
+    return re.sub(r"\[(\w+)[^\]]*\]", r"\1", nodelist).split(",")[0]
+
+
+def is_loopback(address: str) -> bool:
+    return address in ("localhost", "::1") or address.startswith("127.")
+
+
+def gpu_index(me: Identity, visible: int, environ: Environ) -> int:
+    """Which of the `visible` GPUs is this rank's."""
+    if me.local_world_size <= visible:
+        return me.local_rank
+    if visible == 1 and has_own_gpu(me, environ):
+        return 0
+    raise DistError(
+        f"{me.local_world_size} ranks run on this machine, which shows {visible} GPU(s). Start at "
+        f"most {visible} here (dist.nproc, or srun's --ntasks-per-node), or set "
+        "CUDA_VISIBLE_DEVICES= to run on the CPU."
+    )
+
+
+def has_own_gpu(me: Identity, environ: Environ) -> bool:
+    """Whether SLURM shows each rank a different GPU, as --gpus-per-task does."""
+    bound = "SLURM_GPUS_PER_TASK" in environ or "gpu" in environ.get("SLURM_TRES_PER_TASK", "")
+    is_task = _number(environ, "SLURM_STEP_NUM_TASKS", 0) == me.world_size
+    return is_task and (bound or _number(environ, "SLURM_GPUS_ON_NODE", 0) >= me.local_world_size)
+
+
+def _require(environ: Environ, starter: str, names: str) -> None:
+    if missing := [name for name in names.split() if not environ.get(name)]:
+        raise DistError(
+            f"Cannot join the other ranks: {', '.join(missing)} not set. Start this command with "
+            f"{starter}, or use dist=local to start ranks here or dist=single to run alone."
+        )
+
+
+def _number(environ: Environ, name: str, default: int = 0) -> int:
+    try:
+        return int(environ.get(name) or default)
+    except ValueError:
+        raise DistError(f"{name} is {environ[name]!r}. Set it to a whole number.") from None

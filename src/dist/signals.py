@@ -1,0 +1,46 @@
+"""Requests to stop. A handler only takes note; the ranks agree later on where to stop."""
+
+import ctypes
+import os
+import signal
+import sys
+from collections.abc import Iterable
+
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
+_PR_SET_PDEATHSIG = 1
+
+received: list[signal.Signals] = []
+
+
+class Interrupted(Exception):
+    """Raised on every rank at the same point, once the work so far is saved."""
+
+    def __init__(self, cause: signal.Signals) -> None:
+        super().__init__(f"stopped by {cause.name}")
+        self.signal = cause
+
+
+def catch(signals: Iterable[signal.Signals] = STOP_SIGNALS) -> None:
+    for number in signals:
+        signal.signal(number, _take_note)
+
+
+def _take_note(number: int, frame: object) -> None:
+    if number == signal.SIGINT and number in received:
+        os._exit(130)
+    received.append(signal.Signals(number))
+
+
+def ballot() -> list[float]:
+    """Summed over the ranks, this goes to `winner`."""
+    return [float(number in received) for number in STOP_SIGNALS]
+
+
+def winner(votes: Iterable[float]) -> signal.Signals | None:
+    return next((number for number, count in zip(STOP_SIGNALS, votes, strict=False) if count), None)
+
+
+def die_with_parent() -> None:
+    """Leaves no orphan behind, even after `kill -9`. Only Linux offers it."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)

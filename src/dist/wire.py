@@ -1,0 +1,138 @@
+"""Objects between ranks. Large tensors and arrays travel as they lie in memory, with no copy."""
+
+import gc
+import io
+import mmap
+import pickle
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from itertools import accumulate
+from typing import Any
+
+import torch
+import torch.distributed as td
+
+from .group import side_group
+
+Packet = list[memoryview]  # a pickle, then the buffers that it refers to
+
+SMALLEST_BUFFER = 32 << 10  # Below this, a message of its own costs more than a copy.
+HUGE_PAGE = 2 << 20
+
+
+@contextmanager
+def gc_paused() -> Iterator[None]:
+    """Unpickling many objects sets off collections that find nothing, and take most of the time."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
+def _tensor_from(buffer: Any, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:
+    return torch.frombuffer(buffer, dtype=dtype).view(shape)
+
+
+class _Packer(pickle.Pickler):
+    changed = False
+
+    def reducer_override(self, value: Any) -> Any:
+        if type(value) is not torch.Tensor:
+            return NotImplemented
+        if value.requires_grad or not value.is_cpu:
+            self.changed = True
+            value = value.detach().cpu()
+        if value.layout != torch.strided or value.is_quantized or not value.numel():
+            return value.__reduce_ex__(5)
+        flat = value.resolve_conj().resolve_neg().contiguous().as_strided([value.numel()], [1])
+        buffer = pickle.PickleBuffer(flat.view(torch.uint8).numpy())
+        return _tensor_from, (buffer, value.dtype, tuple(value.shape))
+
+
+def pack(value: Any) -> tuple[Packet, bool]:
+    """Also tells whether a tensor had to be detached or brought from a GPU."""
+    buffers: Packet = []
+
+    def keep_inside(buffer: pickle.PickleBuffer) -> bool:
+        raw = buffer.raw()
+        if raw.nbytes < SMALLEST_BUFFER or raw.readonly:
+            return True
+        buffers.append(raw)
+        return False
+
+    file = io.BytesIO()
+    packer = _Packer(file, protocol=5, buffer_callback=keep_inside)
+    packer.dump(value)
+    return [file.getbuffer(), *buffers], packer.changed
+
+
+def unpack(packet: Packet) -> Any:
+    with gc_paused():
+        return pickle.loads(packet[0], buffers=packet[1:])
+
+
+def _allocate(sizes: list[int]) -> Packet:
+    """One block for the buffers, on huge pages if possible: page faults cost more than the copy."""
+    starts = [0, *accumulate(-(-size // 64) * 64 for size in sizes[1:])]
+    block: Any
+    if starts[-1] < HUGE_PAGE:
+        block = bytearray(starts[-1])
+    else:
+        block = mmap.mmap(-1, starts[-1], flags=mmap.MAP_PRIVATE)
+        with suppress(AttributeError, OSError):
+            block.madvise(mmap.MADV_HUGEPAGE)
+    view = memoryview(block)
+    buffers = [view[start : start + size] for start, size in zip(starts, sizes[1:], strict=False)]
+    return [memoryview(bytearray(sizes[0])), *buffers]
+
+
+def _as_tensors(packet: Packet) -> list[torch.Tensor]:
+    return [torch.frombuffer(buffer, dtype=torch.uint8) for buffer in packet]
+
+
+def _post(packet: Packet, move: Callable[[torch.Tensor], Any]) -> list[Any]:
+    sizes = torch.tensor([buffer.nbytes for buffer in packet])
+    return [move(part) for part in (torch.tensor([len(packet)]), sizes, *_as_tensors(packet))]
+
+
+def _fetch(count: torch.Tensor, move: Callable[[torch.Tensor], Any]) -> Packet:
+    sizes = torch.empty(int(count), dtype=torch.int64)
+    move(sizes).wait()
+    packet = _allocate(sizes.tolist())
+    finish([move(part) for part in _as_tensors(packet)])
+    return packet
+
+
+def finish(transfers: list[Any]) -> None:
+    for transfer in transfers:
+        transfer.wait()
+
+
+def send_to_main(packet: Packet, tag: int = 0) -> list[Any]:
+    """Starts the transfers; `finish` waits for them."""
+    group = side_group()
+    return _post(packet, lambda part: group.send([part], 0, tag))
+
+
+def receive(source: int | None, tag: int = 0) -> Packet:
+    """From any rank if `source` is None."""
+    group, count = side_group(), torch.zeros(1, dtype=torch.int64)
+    source = td.recv(count, source, group, tag)
+    return _fetch(count, lambda part: group.recv([part], source, tag))
+
+
+def broadcast(packet: Packet | None, source: int) -> Packet:
+    """Only `source` gives a packet."""
+
+    def move(part: torch.Tensor) -> Any:
+        return td.broadcast(part, source, side_group(), async_op=True)
+
+    if packet is not None:
+        finish(_post(packet, move))
+        return packet
+    count = torch.zeros(1, dtype=torch.int64)
+    move(count).wait()
+    return _fetch(count, move)

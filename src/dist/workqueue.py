@@ -1,0 +1,99 @@
+"""Work that goes to whichever rank is free, with each result streamed to rank 0."""
+
+import itertools
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from . import wire
+from .collectives import meet
+from .group import get_dist_info, session
+from .marks import waiting
+
+_TAG = 1
+_numbers = itertools.count()
+
+
+class WorkQueue:
+    """Every rank must make one and `close` it. On rank 0, `consume` gets one result at a time."""
+
+    def __init__(self, size: int, consume: Callable[[Any], None]) -> None:
+        self.size, self.consume = size, consume
+        self.rank, self.world_size = get_dist_info()
+        self.key = f"queue/{meet('WorkQueue', numbers=[next(_numbers)])[0]}"
+        self.sending: list[Any] = []
+        self.consuming = threading.Lock()
+        self.error: Exception | None = None
+        self.receiver = threading.Thread(target=self._receive, name="results", daemon=True)
+        if self.rank == 0:
+            self.receiver.start()
+
+    def __iter__(self) -> Iterator[int]:
+        """Numbers below `size`. Each goes to one rank."""
+        number = self.rank  # The first needs no asking.
+        while number < self.size:
+            yield number
+            number = self._advance(1) if self.world_size > 1 else number + 1
+
+    def _advance(self, count: int) -> int:
+        assert session.store, "a WorkQueue needs muster.dist.init"
+        with waiting("the work queue"):
+            return self.world_size + session.store.add(self.key, count) - 1
+
+    def cancel(self) -> None:
+        """No rank gets more work."""
+        if self.world_size > 1:
+            self._advance(self.size)
+
+    def put(self, result: Any) -> None:
+        if self.rank > 0:
+            self._send([result])
+            return
+        with self.consuming:
+            self.consume(result)
+        if self.error:
+            raise self.error
+
+    def close(self) -> None:
+        """On rank 0, returns once every rank's results are consumed."""
+        if self.rank > 0:
+            self._send([])
+        with waiting("the other ranks' results"):
+            wire.finish(self.sending)
+            if self.rank == 0:
+                self.receiver.join()
+        if self.error:
+            raise self.error
+
+    def _send(self, results: list[Any]) -> None:
+        # One result travels while the next is worked out.
+        with waiting("sending results"):
+            wire.finish(self.sending)
+        self.sending = wire.send_to_main(wire.pack(results)[0], _TAG)
+
+    def _receive(self) -> None:
+        try:
+            for _ in range(self.world_size - 1):
+                while results := wire.unpack(wire.receive(None, _TAG)):
+                    with self.consuming:
+                        self.consume(*results)
+        except Exception as error:
+            self.error = error
+
+
+def post(key: str, text: str) -> None:
+    """Leaves a note for another rank. Unlike a collective, any thread may call it."""
+    assert session.store, "post needs muster.dist.init"
+    session.store.set(key, text)
+
+
+def pick_up(key: str) -> str:
+    """Waits for a note, by polling: a blocked call would hold up every other use of the store."""
+    store = session.store
+    assert store, "pick_up needs muster.dist.init"
+    while not store.check([key]):
+        time.sleep(0.01)
+    text = store.get(key).decode()
+    store.delete_key(key)
+    return text

@@ -1,0 +1,131 @@
+"""The engine's settings. Their defaults are in conf/, and docs/config.md explains them."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from .task import InputError
+
+PRECISIONS = ("fp32", "bf16", "fp16")
+
+
+def _at_least(least: float, section: str, settings: object, names: str) -> None:
+    for name in names.split():
+        if (value := getattr(settings, name)) is not None and not value >= least:
+            raise InputError(f"{section}{name} is {value}. Set it to {least} or more.")
+
+
+def _one_of(choices: tuple[str, ...], key: str, value: str) -> None:
+    if value not in choices:
+        raise InputError(f"{key} is {value!r}. Use one of: {', '.join(choices)}.")
+
+
+@dataclass
+class Objective:
+    metric: str | None
+    mode: str
+
+    def __post_init__(self) -> None:
+        _one_of(("max", "min"), "objective.mode", self.mode)
+
+
+@dataclass
+class EvalConfig:
+    batch_size: int
+    workers: int
+    precision: str
+    limit: int | None
+
+    def __post_init__(self) -> None:
+        _at_least(1, "eval.", self, "batch_size limit")
+        _at_least(0, "eval.", self, "workers")
+        _one_of(PRECISIONS, "eval.precision", self.precision)
+
+
+@dataclass
+class ScheduleConfig:
+    shape: str
+    warmup_steps: int = 0
+    final_ratio: float = 0.0
+
+    def __post_init__(self) -> None:
+        _one_of(("cosine", "linear", "constant"), "schedule.shape", self.shape)
+        _at_least(0, "schedule.", self, "warmup_steps final_ratio")
+
+
+@dataclass
+class TrainConfig:
+    max_steps: int | None
+    epochs: int | None
+    batch_size: int
+    micro_batch_size: int | None
+    drop_last: bool
+    workers: int
+    precision: str
+    clip_grad: float | None
+    compile: bool
+    strategy: str
+    activation_checkpointing: bool
+    exact: bool
+    exact_lanes: int
+    init_from: str | None
+    freeze: list[str]
+    groups: list[dict[str, Any]]
+    ema: float | None
+    patience: int | None
+    log_every: int
+    eval_every: int | None
+    checkpoint_every: int | None
+    keep_checkpoints: int
+    overfit: bool
+    detect_anomaly: bool
+    profile: bool
+
+    def __post_init__(self) -> None:
+        _at_least(1, "train.", self, "max_steps epochs batch_size micro_batch_size exact_lanes")
+        _at_least(1, "train.", self, "patience log_every keep_checkpoints")
+        _at_least(0, "train.", self, "workers clip_grad eval_every checkpoint_every")
+        _one_of(PRECISIONS, "train.precision", self.precision)
+        _one_of(("ddp", "fsdp"), "train.strategy", self.strategy)
+        if self.max_steps is None and self.epochs is None:
+            raise InputError("The run has no length. Set train.max_steps or train.epochs.")
+        if self.ema is not None and not 0 <= self.ema < 1:
+            raise InputError(f"train.ema is {self.ema}. Give a decay below 1, such as 0.999.")
+        if not all(isinstance(group.get("match"), str) for group in self.groups):
+            raise InputError("Each of train.groups needs a pattern: {match: 'head.*', lr: 0.01}.")
+        if self.strategy == "fsdp" and self.exact:
+            raise InputError(
+                "train.exact cannot hold with train.strategy=fsdp, whose sums follow the number "
+                "of ranks. Use train.strategy=ddp or train.exact=false."
+            )
+        if self.strategy == "fsdp" and self.precision == "fp16":
+            raise InputError("train.strategy=fsdp has no loss scaling. Use train.precision=bf16.")
+
+
+@dataclass
+class Settings:
+    seed: int
+    threads: int
+    objective: Objective
+    eval: EvalConfig
+
+    def __post_init__(self) -> None:
+        _at_least(0, "", self, "seed")
+        _at_least(1, "", self, "threads")
+
+
+@dataclass
+class TrainSettings(Settings):
+    train: TrainConfig
+    schedule: ScheduleConfig = field(default_factory=lambda: ScheduleConfig("constant"))
+    resume: str | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.train.patience and not self.objective.metric:
+            raise InputError("train.patience needs a metric to watch. Set objective.metric.")
+
+
+@dataclass
+class EvalSettings(Settings):
+    checkpoint: str | None = None
+    predictions: str | None = None

@@ -1,0 +1,211 @@
+"""The evaluation loop: fixed batches, taken by whichever rank is free, and scored once on rank 0."""
+
+import json
+import logging
+import math
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from muster import dist
+from muster.dist import signals
+from muster.runs.files import replacing
+from muster.runs.folder import RunFolder
+from muster.runs.journal import Journal
+
+from .config import EvalSettings, Settings
+from .loading import load, read_samples, seed_all, to_device
+from .model import build_model
+from .progress import LINE_SECONDS, Progress
+from .strategy import autocast
+from .streams import as_shards, read_shard
+from .task import InputError, Metrics, Prediction, Shards, Task
+from .weights import load_into, read_weights
+
+log = logging.getLogger(__name__)
+
+
+def evaluate(
+    task: Task,
+    make_model: Callable[..., nn.Module],
+    settings: EvalSettings,
+    run: RunFolder,
+    device: torch.device,
+) -> Metrics:
+    """What evaluate.py does."""
+    weights = read_weights(settings.checkpoint) if settings.checkpoint else None
+    if weights and weights.task_state is not None:
+        task.load_state_dict(weights.task_state)
+    evaluator = Evaluator(task, settings, run, device)
+    if not evaluator.sets:
+        raise InputError(f"{type(task).__name__} has nothing to evaluate. Give it an eval_data().")
+    if settings.predictions:
+        return evaluator.score_file(Path(settings.predictions).expanduser())
+
+    evaluator.check()
+    model = build_model(task, make_model, settings.seed, device)
+    if weights:
+        load_into(model, weights.tensors, settings.checkpoint)
+    elif not task.pretrained and dist.is_main_process():
+        log.warning("No checkpoint= is given, so the model has its initial weights.")
+    version = weights.version if weights else "as built"
+    del weights
+    return evaluator.evaluate(model.to(device), keep_as=version)
+
+
+class Evaluator:
+    def __init__(
+        self, task: Task, settings: Settings, run: RunFolder, device: torch.device
+    ) -> None:
+        self.task, self.cfg, self.seed = task, settings.eval, settings.seed
+        self.run, self.device, self.main = run, device, dist.is_main_process()
+        seed_all(self.seed, "eval data")
+        data = task.eval_data()
+        self.sets: dict[str, Any] = (
+            {} if data is None else data if isinstance(data, dict) else {"": data}
+        )
+
+    def check(self) -> None:
+        lengths = {}
+        for name, data in self.sets.items():
+            shards = as_shards(data)
+            lengths[f"evaluation set {name}".strip()] = len(shards.shards if shards else data)
+        dist.require_same("dataset length", lengths)
+        if empty := [name for name, length in lengths.items() if not length]:
+            raise InputError(f"The {empty[0]} is empty. Check the data.* keys.")
+        for data in self.sets.values():
+            self.task.check(data)
+
+    def evaluate(self, model: nn.Module, keep_as: str | None = None) -> Metrics:
+        """Every rank must call it. With `keep_as`, the weights' version, predictions are kept."""
+        modes = {module: module.training for module in model.modules()}
+        model.eval()
+        metrics: Metrics = {}
+        journals = []
+        for name, data in self.sets.items():
+            folder = self.run.path / "eval" / name if name else self.run.path
+            journals.append(Journal(folder if keep_as and self.main else None, keep_as))
+            predictions = self.predict(model, data, journals[-1], brief=not keep_as)
+            scores = self.score(predictions, data, folder, write=bool(keep_as))
+            metrics |= {f"{name}/{key}" if name else key: value for key, value in scores.items()}
+        for journal in journals:
+            journal.discard()
+        for module, mode in modes.items():
+            module.training = mode
+        return metrics
+
+    @torch.no_grad()
+    def predict(
+        self, model: nn.Module, data: Any, journal: Journal, brief: bool
+    ) -> list[Prediction]:
+        """Every sample's prediction, in order, on rank 0. A unit of work is a batch, or a shard."""
+        cfg, shards = self.cfg, as_shards(data)
+        indices = range(0 if shards else len(data))[: cfg.limit]
+        units = len(shards.shards) if shards else math.ceil(len(indices) / cfg.batch_size)
+        done = journal.open(len(indices) or units) if self.main else {}
+        todo = dist.broadcast_object([unit for unit in range(units) if unit not in done])
+        progress = Progress("eval", "shard" if shards else "batch", units - len(todo), units, brief)
+        if self.main and not brief:
+            self.run.record_progress(len(done), units)
+
+        def fetch(number: int) -> tuple[int, Any]:
+            unit = todo[number]
+            if shards:
+                return unit, self.batches_of(shards, unit)
+            chosen = indices[unit * cfg.batch_size : (unit + 1) * cfg.batch_size]
+            return unit, [
+                (len(chosen), self.task.collate(read_samples(data, chosen, self.seed, "eval")))
+            ]
+
+        def keep(result: tuple[int, str]) -> None:
+            journal.add(*result)
+            progress.show(len(done), {})
+            if not brief and self.run.seconds_since_tick() > LINE_SECONDS:
+                self.run.tick(len(done))
+
+        queue = dist.WorkQueue(len(todo), keep)
+        with closing(load(fetch, queue, 0 if shards else cfg.workers, self.device)) as loaded:
+            for unit, batches in loaded:
+                predictions: list[Prediction] = []
+                for size, batch in batches:
+                    seed_all(self.seed, "predict", unit, len(predictions), device=self.device)
+                    with autocast(cfg.precision, self.device):
+                        made = self.task.predict(model, to_device(batch, self.device))
+                    if len(made) != size or not all(isinstance(one, dict) for one in made):
+                        raise InputError(
+                            f"predict() must give one dict for each of a batch's {size} samples."
+                        )
+                    predictions += made
+                queue.put((unit, json.dumps(predictions, default=_as_json)))
+                if signals.received:
+                    queue.cancel()
+                    break
+            queue.close()
+        progress.close()
+        if self.main and not brief:
+            self.run.tick(len(done))
+        *votes, unfinished = dist.meet(
+            "the end of evaluation", numbers=[*signals.ballot(), self.main and len(done) < units]
+        )
+        if unfinished and (stop := signals.winner(votes)):
+            raise signals.Interrupted(stop)
+        ordered = (one for unit in sorted(done) for one in json.loads(done[unit]))
+        return [{"id": index} | one for index, one in enumerate(islice(ordered, cfg.limit))]
+
+    def batches_of(self, data: Shards, shard: int) -> Iterator[tuple[int, Any]]:
+        def decode(number: int, record: Any) -> Any:
+            seed_all(self.seed, "decode", shard, number)
+            return data.decode(record)
+
+        records = islice(read_shard(data, shard, self.seed, "eval"), self.cfg.limit)
+        samples = (decode(number, record) for number, record in records)
+        while batch := list(islice(samples, self.cfg.batch_size)):
+            yield len(batch), self.task.collate(batch)
+
+    def score_file(self, path: Path) -> Metrics:
+        if len(self.sets) > 1:
+            raise InputError(
+                f"predictions= scores one evaluation set, but there are {list(self.sets)}."
+            )
+        (data,), predictions = self.sets.values(), []
+        if self.main:
+            if not path.exists():
+                raise InputError(f"{path} does not exist. Give predictions= a file or a folder.")
+            with dist.long_work("reading predictions"):
+                predictions = self.task.read_predictions(path, data)
+        in_place = path.resolve() == (self.run.path / "predictions.jsonl").resolve()
+        return self.score(predictions, data, self.run.path, write=not in_place)
+
+    def score(self, predictions: list[Prediction], data: Any, folder: Path, write: bool) -> Metrics:
+        metrics = {}
+        if self.main:
+            with dist.long_work("scoring"):
+                if write:
+                    with replacing(folder / "predictions.jsonl") as draft, draft.open("w") as file:
+                        file.writelines(
+                            json.dumps(one, default=_as_json) + "\n" for one in predictions
+                        )
+                folder.mkdir(parents=True, exist_ok=True)
+                seed_all(self.seed, "score", device=self.device)
+                self.task.export(predictions, data, folder)
+                metrics = {k: _as_metric(v) for k, v in self.task.score(predictions, data).items()}
+        return dist.broadcast_object(metrics)
+
+
+def _as_json(value: Any) -> Any:
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    raise InputError(
+        f"A prediction holds a {type(value).__name__}. Use JSON values, tensors or arrays."
+    )
+
+
+def _as_metric(value: Any) -> float | None:
+    """JSON has no NaN, and no undefined value may pass for the best."""
+    value = value.item() if hasattr(value, "item") else value
+    return value if value is not None and math.isfinite(value) else None

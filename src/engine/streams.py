@@ -1,0 +1,112 @@
+"""Training on `Shards`: each rank reads its own, pass after pass, so none ever runs dry."""
+
+import logging
+import random
+from collections.abc import Iterator
+from itertools import count
+from typing import Any
+
+from torch.utils.data import IterableDataset
+
+from muster import dist
+
+from .config import TrainConfig
+from .loading import seed_all, seed_of
+from .sampler import MicroBatch, Share, Split
+from .task import InputError, Shards, Task
+
+log = logging.getLogger(__name__)
+
+Position = tuple[int, int, int]  # the pass, the place among this rank's shards, the record
+
+
+def as_shards(data: Any) -> Shards | None:
+    """A plain iterable is a single shard. None for a dataset that can be indexed."""
+    if isinstance(data, Shards):
+        return data
+    if isinstance(data, IterableDataset) or not hasattr(data, "__getitem__"):
+        return Shards([data], iter)
+    return None
+
+
+def read_shard(data: Shards, shard: int, *key: object) -> Iterator[tuple[int, Any]]:
+    """Numbered records. `read` may shuffle: its draws do not depend on what happens in between."""
+    seed_all(*key, shard, "read", 0)
+    for number, record in enumerate(data.read(data.shards[shard])):
+        yield number, record
+        seed_all(*key, shard, "read", number + 1)
+
+
+class Stream:
+    """Every loader worker reads all of its rank's records, and decodes those of its own steps.
+
+    So the order does not depend on the number of workers.
+    """
+
+    def __init__(
+        self,
+        task: Task,
+        data: Shards,
+        cfg: TrainConfig,
+        seed: int,
+        split: Split,
+        done: int,
+        positions: list[Position] | None,
+    ) -> None:
+        if cfg.max_steps is None:
+            raise InputError("A stream has no known length. Set train.max_steps.")
+        if cfg.exact or (cfg.strategy == "fsdp" and cfg.batch_size % dist.get_world_size()):
+            raise InputError(
+                "A stream's batches depend on the number of ranks. Set train.exact=false, and "
+                "under FSDP make train.batch_size a multiple of the number of ranks."
+            )
+        if not data.shards:
+            raise InputError("The training set has no shards. Check the data.* keys.")
+        self.task, self.data, self.seed, self.max_steps = task, data, seed, cfg.max_steps
+        self.rank, self.world_size = dist.get_dist_info()
+        self.size, self.parts, self.done = cfg.batch_size, split(cfg.batch_size), done
+        self.position: Position = (0, 0, 0)
+        if positions and len(positions) == self.world_size:
+            self.position = positions[self.rank]
+        elif positions:
+            self.position = (max(position[0] for position in positions) + 1, 0, 0)
+            if self.rank == 0:
+                log.warning("The number of ranks has changed, so the stream starts a new pass.")
+        self.records: Iterator[tuple[tuple[int, ...], Any]] | None = None
+
+    def _read(self) -> Iterator[tuple[tuple[int, ...], Any]]:
+        first_pass, first_place, first_record = self.position
+        total, empty_passes = len(self.data.shards), 0
+        for turn in count(first_pass):
+            order = random.Random(seed_of(self.seed, "shards", turn)).sample(range(total), total)
+            # With fewer shards than ranks, the ranks that share one take its records in turns.
+            mine = order[self.rank % total :: self.world_size]
+            sharers = range(self.rank % total, self.world_size, total)
+            empty_passes += 1
+            for place in range(first_place, len(mine)):
+                for number, record in read_shard(self.data, mine[place], self.seed, turn):
+                    if number >= first_record and sharers[number % len(sharers)] == self.rank:
+                        self.position, empty_passes = (turn, place, number + 1), 0
+                        yield (turn, mine[place], number), record
+                first_record = 0
+            first_place = 0
+            if empty_passes > 100:
+                raise InputError(
+                    f"The shards hold no records for rank {self.rank}. Check the data."
+                )
+
+    def fetch(self, done: int) -> Share:
+        """This rank's share of the step after `done` finished ones."""
+        records = self.records = self.records or self._read()
+        for _ in range((done - self.done) * sum(map(len, self.parts))):
+            next(records)
+        self.done = done + 1
+        micro_batches = []
+        for part in self.parts:
+            samples = []
+            for _ in part:
+                key, record = next(records)
+                seed_all(self.seed, "decode", *key)
+                samples.append(self.data.decode(record))
+            micro_batches.append(MicroBatch(part.start, self.task.collate(samples)))
+        return Share(self.size, micro_batches, self.position)

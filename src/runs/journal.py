@@ -1,0 +1,59 @@
+"""Predictions, kept as they come in, so that a killed evaluation redoes next to nothing."""
+
+import json
+import logging
+import os
+import time
+from pathlib import Path
+
+from .files import read_lines, write_text, writing
+
+log = logging.getLogger(__name__)
+
+NAME = "predictions.partial"
+SYNC_SECONDS = 5.0
+
+
+class Journal:
+    """A header line, then `[batch number, its predictions]` in order of arrival.
+
+    With no folder it lives in memory only.
+    """
+
+    def __init__(self, folder: Path | None, weights: str | None) -> None:
+        self.path = folder and folder / NAME
+        self.weights = weights
+        self.done: dict[int, str] = {}
+        self.synced = time.monotonic()
+
+    def open(self, length: int) -> dict[int, str]:
+        """Each finished batch's predictions as JSON. `add` keeps this dict up to date."""
+        if self.path:
+            header = {"format": 1, "weights": self.weights, "length": length}
+            lines = read_lines(self.path)
+            if lines[:1] == [header]:
+                self.done.update({number: json.dumps(batch) for number, batch in lines[1:]})
+                log.info(f"Continuing after {len(self.done)} finished batches")
+                self._append("\n")  # A kill may have left half a line.
+            else:
+                if lines:
+                    log.warning("The weights or the data have changed, so evaluation starts again.")
+                write_text(self.path, json.dumps(header) + "\n")
+        return self.done
+
+    def add(self, number: int, predictions: str) -> None:
+        self._append(f"[{number}, {predictions}]\n")
+        self.done[number] = predictions
+
+    def _append(self, text: str) -> None:
+        if self.path:
+            with writing(self.path), self.path.open("a") as file:
+                file.write(text)
+                if time.monotonic() - self.synced > SYNC_SECONDS:
+                    file.flush()
+                    os.fsync(file.fileno())
+                    self.synced = time.monotonic()
+
+    def discard(self) -> None:
+        if self.path:
+            self.path.unlink(missing_ok=True)

@@ -1,0 +1,20 @@
+from types import SimpleNamespace
+
+import pytest
+from coco.made import instances, paint, tiny_captioner, tiny_detector, tiny_sam, write
+
+
+@pytest.fixture(scope="session")
+def blocks(tmp_path_factory):
+    """Paths, as strings, of five photos of blocks, their annotations, and tiny models."""
+    root, file = tmp_path_factory.mktemp("blocks"), instances()
+    encoder, decoder = tiny_captioner(root)
+    paths = {
+        "annotations": write(root / "truth.json", file),
+        "images": paint(file, root / "images"),
+        "detector": tiny_detector(root / "detector", ["Blue", "pink", "red"]),
+        "sam": tiny_sam(root / "sam"),
+        "encoder": encoder,
+        "decoder": decoder,
+    }
+    return SimpleNamespace(**{name: str(path) for name, path in paths.items()})

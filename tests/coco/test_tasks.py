@@ -1,0 +1,186 @@
+"""The tasks' own logic, on tiny models and without the engine."""
+
+import json
+import logging
+import sys
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+from coco.made import HEIGHT, WIDTH, block, instances, official, scored, tiny_detector, write
+from PIL import Image
+
+from muster.data.regions import Region
+from muster.engine import InputError
+from muster.tasks.detection import Detection
+from muster.tasks.grounded_caption import GroundedCaption
+from muster.tasks.region_caption import RegionCaption, crop, load_captioner
+from muster.tasks.vision import detect, load_detector, require
+
+
+@torch.no_grad()
+def predicted(task, make):
+    data = task.eval_data()
+    model = task.build_model(make).eval()
+    return task.predict(model, task.collate([data[n] for n in range(len(data))]))
+
+
+@pytest.mark.parametrize("labels", [["red", "green", "blue"], ["blue", "red"]])
+def test_a_new_head_keeps_the_rows_of_known_labels(blocks, labels):
+    old, new = (load_detector(blocks.detector, labels=x).state_dict() for x in (None, labels))
+    head = "class_labels_classifier.weight"
+    assert len(new[head]) == len(labels) + 1
+    assert new[head][[labels.index("blue"), labels.index("red"), -1]].equal(old[head][[0, 2, 3]])
+    assert all(value.equal(old[key]) for key, value in new.items() if "class" not in key)
+
+
+def test_categories_are_matched_by_name_to_the_stored_ones(blocks, tmp_path, caplog):
+    caplog.set_level(logging.INFO)
+    trainer = Detection(blocks.annotations, blocks.images)
+    trainer.train_data()
+    file, ids = instances(), {1: 90, 7: 0, 90: 1}
+    for record in file["categories"] + file["annotations"]:
+        key = "id" if "name" in record else "category_id"
+        record[key] = ids[record[key]]
+    file["categories"].append({"id": 5, "name": "mauve"})
+    task = Detection(str(write(tmp_path / "other.json", file)), blocks.images)
+    task.load_state_dict(json.loads(json.dumps(trainer.state_dict())))
+    task.build_model(partial(load_detector, blocks.detector))
+    assert task.category_of == {0: 90, 1: 0, 2: 1}
+    assert "red 1 -> 90" in caplog.text and "miss them: mauve" in caplog.text
+    with pytest.raises(InputError, match="began without these categories: mauve"):
+        task.train_data()
+    with pytest.raises(InputError, match=r"knows none .*red, green.* It knows: cat"):
+        trainer.match_categories({0: "cat"})
+
+
+def test_targets_leave_out_crowds_and_stay_on_their_objects(blocks, tmp_path):
+    file = instances(2)
+    first, second, third, fourth = file["annotations"]
+    second["iscrowd"], third["bbox"], fourth["bbox"] = 1, [200, 0, 5, 5], [48, 32, 500, 500]
+    data = Detection(str(write(tmp_path / "truth.json", file)), blocks.images).train_data()
+    centres = set()
+    for _ in range(40):
+        target, image = data[0]
+        [[x, y, width, height]] = (
+            (target["boxes"] * torch.tensor([WIDTH, HEIGHT] * 2)).round().tolist()
+        )
+        assert [width, height] == first["bbox"][2:] and image.getpixel((x, y)) == (255, 0, 0)
+        centres.add(x)
+    assert centres == {12, WIDTH - 12}
+    data.flip = False
+    assert data[1][0]["boxes"].tolist() == [[0.75, 0.75, 0.5, 0.5]]
+
+
+@pytest.mark.parametrize("kind", ["Detr", "Yolos"])
+def test_photos_of_two_shapes_and_one_without_objects(blocks, tmp_path, kind):
+    task = Detection(blocks.annotations, blocks.images, flip=False)
+    target, wide = task.train_data()[0]
+    model = task.build_model(partial(load_detector, str(tiny_detector(tmp_path, ["x"], kind))))
+    tall, nothing = wide.rotate(90, expand=True), {key: value[:0] for key, value in target.items()}
+    batch = task.collate([(target, wide), (nothing, tall)])
+    assert ("pixel_mask" in batch) == (batch["pixel_values"].shape[-2:] != (HEIGHT, WIDTH))
+    loss, count, terms = task.loss(model, batch)
+    assert count == 2 and loss.item() == pytest.approx(
+        (terms["loss_ce"] + 5 * terms["loss_bbox"] + 2 * terms["loss_giou"]).item()
+    )
+    grouped = [p for group in task.parameter_groups(model) for p in group["params"]]
+    assert len(grouped) == len(list(model.parameters()))
+    model.eval()
+    assert detect(model, [wide, tall], 0) == detect(model, [wide], 0) + detect(model, [tall], 0)
+
+
+@pytest.mark.parametrize("iou_type", ["bbox", "segm"])
+def test_exported_detections_score_the_same_in_pycocotools(blocks, tmp_path, iou_type):
+    task = Detection(blocks.annotations, blocks.images, iou_type=iou_type, segmenter=blocks.sam)
+    task.train_data()
+    predictions = predicted(task, partial(load_detector, blocks.detector))
+    task.export(predictions, task.eval_data(), tmp_path)
+    found = json.loads((tmp_path / "results.json").read_text())
+    assert len(found) == 30 and {"bbox": "bbox", "segm": "segmentation"}[iou_type] in found[0]
+    # Random weights find nothing, so some of their detections are made the truth.
+    file = instances() | {
+        "annotations": [
+            r | {"id": n + 1, "area": 9, "iscrowd": 0} for n, r in enumerate(found[::2])
+        ]
+    }
+    task = Detection(str(write(tmp_path / "truth.json", file)), iou_type=iou_type)
+    assert task.score(predictions, task.eval_data()) == pytest.approx(
+        official(file, found, iou_type)
+    )
+    assert len(list((tmp_path / "samples").iterdir())) == 5
+
+
+def test_without_annotations_it_predicts_and_scores_nothing(blocks, tmp_path):
+    make_captioner = partial(load_captioner, None, blocks.encoder, blocks.decoder)
+    for task, make in [
+        (Detection(images=blocks.images), partial(load_detector, blocks.detector)),
+        (RegionCaption(images=blocks.images, max_tokens=2), make_captioner),
+    ]:
+        predictions = predicted(task, make)
+        assert [p["id"] for p in predictions] == ["10", "11", "12", "8", "9"]
+        task.export(predictions, task.eval_data(), tmp_path)
+        assert json.loads((tmp_path / "results.json").read_text())[0]["image_id"] == "10"
+        assert task.score(predictions, task.eval_data()) == {}
+
+
+def test_a_crop_stays_inside_its_photo():
+    image = Image.new("RGB", (40, 30))
+    for box, size in [(None, (40, 30)), ([-5, 2.5, 10.1, 99], (11, 28)), ([5, 5, 5, 5], (4, 4))]:
+        assert crop(Region(1, "a.jpg", box=box), image).size == size
+    with pytest.raises(InputError, match=r"region 1 lies outside a\.jpg"):
+        crop(Region(1, "a.jpg", box=[50, 0, 60, 10]), image)
+
+
+def test_the_caption_loss_is_a_sum_over_tokens(blocks):
+    task = RegionCaption(blocks.annotations, blocks.images)
+    data = task.train_data()
+    data.photos[1].annotations[0]["caption"] = "green"
+    model = task.build_model(partial(load_captioner, None, blocks.encoder, blocks.decoder)).eval()
+    parts = [task.loss(model, task.collate([data[n]])) for n in (0, 1)]
+    loss, count = task.loss(model, task.collate([data[0], data[1]]))
+    assert (count, parts[1][1]) == (7, 2)  # the end token counts
+    assert loss.item() == pytest.approx((parts[0][0] + parts[1][0]).item(), rel=1e-5)
+
+
+def test_a_saved_captioner_loads_by_its_folder(blocks, tmp_path):
+    task = RegionCaption(blocks.annotations, blocks.images, max_tokens=3)
+    model = load_captioner(None, blocks.encoder, blocks.decoder)
+    for part in (model, model.processor, model.tokenizer):
+        part.save_pretrained(tmp_path)
+    assert predicted(task, lambda: model) == predicted(
+        task, partial(load_captioner, str(tmp_path), "", "")
+    )
+    assert task.pretrained
+
+
+def test_a_model_may_return_glamms_text_and_mask_logits(blocks, tmp_path):
+    class Glamm(torch.nn.Module):
+        def forward(self, image):
+            red = (np.array(image) == (255, 0, 0)).all(-1)
+            return {"caption": "See <p>a block</p> [SEG] .", "masks": torch.tensor(red[None] - 0.5)}
+
+    task = GroundedCaption(blocks.images)
+    predictions = predicted(task, Glamm)
+    result = {
+        "caption": "See a block .",
+        "phrases": ["a block"],
+        "pred_masks": [block(2, 4, 20, 16)],
+    }
+    assert predictions[3] == {"id": "8", **result}
+    task.export(predictions, task.eval_data(), tmp_path)
+    assert json.loads((tmp_path / "results" / "8.json").read_text()) == {"image_id": "8", **result}
+    assert task.read_predictions(tmp_path / "results", task.eval_data()) == predictions
+    assert scored(task, tmp_path / "results") == {}
+
+
+def test_a_missing_extra_is_named_with_its_install_command(monkeypatch):
+    monkeypatch.setitem(sys.modules, "pycocoevalcap", None)
+    with pytest.raises(InputError, match=r'needs pycocoevalcap.*pip install -e ".\[coco\]"'):
+        require("pycocoevalcap")
+
+
+def test_a_folder_that_holds_no_model_is_named(tmp_path):
+    with pytest.raises(InputError, match=f"Cannot load {tmp_path}"):
+        load_detector(str(tmp_path))

@@ -1,0 +1,43 @@
+import os
+import shutil
+import subprocess
+import tempfile
+
+import pytest
+from hypothesis import settings
+
+import support
+
+# A stray SLURM command must reach neither the site's cluster nor, in search of one, DNS.
+os.environ["SLURM_CONF"] = os.devnull
+
+settings.register_profile("quick", derandomize=True, deadline=None, database=None, max_examples=50)
+settings.load_profile("quick")
+
+
+@pytest.fixture(autouse=True)
+def leave_no_process():
+    earlier = len(support.started)
+    yield
+    for process in support.started[earlier:]:
+        process.kill()
+    del support.started[earlier:]
+
+
+@pytest.fixture(scope="session")
+def slurm_daemons():
+    installed = shutil.which("slurmctld", path=f"{os.environ['PATH']}:/usr/sbin")
+    support.need(installed and os.geteuid() == 0, "needs root, and SLURM's daemons installed")
+    script, folder = support.ROOT / "tests" / "slurm-cluster", tempfile.mkdtemp(prefix="slurm")
+    subprocess.run([script, "up", folder, "2"], check=True)
+    yield folder
+    subprocess.run([script, "down", folder], check=True)
+    shutil.rmtree(folder)
+
+
+@pytest.fixture
+def cluster(slurm_daemons, monkeypatch):
+    """A real SLURM of two nodes, which SLURM's commands now talk to. Gives its folder."""
+    monkeypatch.setenv("SLURM_CONF", f"{slurm_daemons}/slurm.conf")
+    yield slurm_daemons
+    subprocess.run(["scancel", "--quiet", "--me"], check=True)

@@ -1,0 +1,211 @@
+"""Real processes for tests. Most are forked from a server that has imported torch, to save time."""
+
+import json
+import multiprocessing
+import os
+import runpy
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import pytest
+
+ROOT = Path(__file__).resolve().parents[1]
+SHARED = ROOT.parent / "shared" / "data"
+TASKS = ROOT / "tests" / "tasks"  # a user's folder of tasks, models and their configs
+LAUNCHER_VARIABLES = ("SLURM_", "OMPI_", "MASTER_", "LOCAL_", "RANK", "WORLD_SIZE")
+
+_forks = multiprocessing.get_context("forkserver")
+_forks.set_forkserver_preload(["support", "torch", "torch._dynamo"])
+started = []
+
+
+def need(condition, reason):
+    """Skips where something is not installed. CI installs everything, so there it fails."""
+    if not condition:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+def wait_until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"gave up after {seconds} s"
+        time.sleep(0.02)
+    return value
+
+
+def _become(argv, env, cwd, stdout, stderr):
+    os.setsid()
+    os.chdir(cwd)
+    os.environ.clear()
+    os.environ.update(env)
+    os.dup2(os.open(stdout, os.O_WRONLY | os.O_APPEND), 1)
+    os.dup2(os.open(stderr, os.O_WRONLY | os.O_APPEND), 2)
+    sys.stdout.reconfigure(line_buffering=True)
+    multiprocessing.current_process().daemon = False
+    multiprocessing.set_start_method(None, force=True)
+    sys.argv = argv
+    sys.path[:0] = [str(Path(argv[0]).resolve().parent), *env["PYTHONPATH"].split(os.pathsep)]
+    try:
+        runpy.run_path(argv[0], run_name="__main__")
+    except Exception:
+        sys.excepthook(*sys.exc_info())
+        sys.exit(1)
+
+
+class Process:
+    """Runs `argv` in a session of its own. `x.py` is a Python script; `cold` starts it afresh."""
+
+    def __init__(self, *argv, env=None, cwd=ROOT, cold=False):
+        argv = [str(word) for word in argv]
+        clean = {k: v for k, v in os.environ.items() if not k.startswith(LAUNCHER_VARIABLES)}
+        clean["SLURM_CONF"] = os.environ.get("SLURM_CONF", os.devnull)
+        env = clean | {"PYTHONPATH": str(ROOT)} | {k: str(v) for k, v in (env or {}).items()}
+        self._folder = tempfile.TemporaryDirectory()
+        self._files = [Path(self._folder.name, name) for name in ("stdout", "stderr")]
+        for file in self._files:
+            file.touch()
+        script = argv[0].endswith(".py")
+        if script and not cold:
+            self._child = _forks.Process(target=_become, args=(argv, env, cwd, *self._files))
+            self._child.start()
+        else:
+            with self._files[0].open("a") as stdout, self._files[1].open("a") as stderr:
+                self._child = subprocess.Popen(
+                    [sys.executable, *argv] if script else argv,
+                    env=env,
+                    cwd=cwd,
+                    stdin=subprocess.DEVNULL,
+                    stdout=stdout,
+                    stderr=stderr,
+                    start_new_session=True,
+                )
+        self.pid = self._child.pid
+        started.append(self)
+
+    @property
+    def code(self):
+        """The exit status; None while it runs."""
+        child = self._child
+        return child.poll() if isinstance(child, subprocess.Popen) else child.exitcode
+
+    @property
+    def stdout(self):
+        return self._files[0].read_text(errors="replace")
+
+    @property
+    def stderr(self):
+        return self._files[1].read_text(errors="replace")
+
+    @property
+    def output(self):
+        return self.stdout + self.stderr
+
+    def wait(self, seconds=240):
+        deadline = time.monotonic() + seconds
+        while self.code is None:
+            assert time.monotonic() < deadline, f"still running after {seconds} s:\n{self.output}"
+            time.sleep(0.02)
+        return self
+
+    def ok(self, seconds=240):
+        assert self.wait(seconds).code == 0, self.output
+        return self
+
+    def fails(self, *words):
+        """Checks for a failure with one plain message, which holds these words."""
+        assert self.wait().code != 0, self.output
+        assert all(word in self.stderr for word in words), self.output
+        assert "Traceback" not in self.output, self.output
+        return self
+
+    def family(self):
+        """The live processes of its session, itself included."""
+        members = []
+        for process in psutil.process_iter():
+            with suppress(OSError, psutil.Error):
+                if os.getsid(process.pid) == self.pid and process.status() != "zombie":
+                    members.append(process)
+        return members
+
+    def signal(self, number):
+        os.kill(self.pid, number)
+
+    def kill(self):
+        """Ends it and all that it started, with no chance to save."""
+        with suppress(ProcessLookupError):
+            os.killpg(self.pid, signal.SIGKILL)
+        if self.code is None:
+            self.signal(signal.SIGKILL)
+        self.wait()
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as sock:
+        return sock.getsockname()[1]
+
+
+def ranks(world_size, *argv, env=None, **options):
+    """Starts each rank by hand, with no launcher there to clean up."""
+    shared = {"WORLD_SIZE": world_size, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
+    return [
+        Process(*argv, env=shared | {"RANK": rank, "LOCAL_RANK": rank} | (env or {}), **options)
+        for rank in range(world_size)
+    ]
+
+
+def _command(script, folder, overrides):
+    key = "hydra.sweep.dir" if "-m" in overrides else "hydra.run.dir"
+    flags = [word for word in overrides if word == "-m"]
+    where = [f"{key}={folder}"] if folder else []
+    rest = [word for word in overrides if word != "-m"]
+    return [ROOT / script, "--config-dir", TASKS, *flags, *where, *rest]
+
+
+def train_command(folder, *overrides):
+    return _command("train.py", folder, overrides)
+
+
+def evaluate_command(folder, *overrides):
+    return _command("evaluate.py", folder, overrides)
+
+
+def train(folder, *overrides, **options):
+    """Starts train.py on `folder`. Follow it with `.ok()`, `.fails(...)` or `.wait()`."""
+    return Process(*train_command(folder, *overrides), **options)
+
+
+def evaluate(folder, *overrides, **options):
+    return Process(*evaluate_command(folder, *overrides), **options)
+
+
+def muster(*arguments, **options):
+    return Process(sys.executable, "-m", "muster", *arguments, **options)
+
+
+def local(world_size):
+    return ("dist=local", f"dist.nproc={world_size}") if world_size > 1 else ("dist=single",)
+
+
+def result(folder):
+    file = Path(folder, "result.json")
+    return json.loads(file.read_text()) if file.exists() else {}
+
+
+def lines(file):
+    """The whole lines of a JSON Lines file."""
+    text = Path(file).read_text() if Path(file).exists() else ""
+    return [json.loads(line) for line in text.split("\n")[:-1]]
+
+
+def weights(folder):
+    """The final weights, in a form that compares bit for bit."""
+    from safetensors import deserialize
+
+    return dict(deserialize(Path(folder, "model.safetensors").read_bytes()))
