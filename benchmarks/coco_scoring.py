@@ -118,10 +118,8 @@ def main() -> None:
         if args.growth > 1:
             apart(write_files, folder, args.images * args.growth, args.iou_type)
             large = run(muster, args.images * args.growth)
-            time_ratio, memory_ratio = large[0] / ours[0], large[1] / ours[1]
-            print(
-                f"{args.growth}x the input: {time_ratio:.1f}x the time, {memory_ratio:.1f}x the memory"
-            )
+            seconds, memory = large[0] / ours[0], large[1] / ours[1]
+            print(f"{args.growth}x the input: {seconds:.1f}x the time, {memory:.1f}x the memory")
     if gap > 1e-9:
         sys.exit("The scorers disagree.")
 
