@@ -4,6 +4,7 @@ defaults:
   - dist: auto
   - model: null # each task names its own
   - task: digits
+  - optional stored: run # the config of the run that checkpoint= names
   - experiment: null
 
 checkpoint: null # a run, one of its checkpoints, or a weights file

@@ -8,6 +8,7 @@ defaults:
   - schedule: cosine
   - logger: null
   - task: digits
+  - optional stored: run # the config of the run that resume= names
   - experiment: null
   - debug: null
 

@@ -84,7 +84,7 @@ def join(
     if not timeout > 0:
         raise DistError(f"The timeout is {timeout}. Give a positive number of seconds.")
     device = _pick_device(me)
-    backend = _pick_backend(backend, device)
+    backend = pick_backend(backend, device)
     context = Context(me.rank, me.world_size, me.local_rank, me.local_world_size, device)
     session.context = context
     printing.set_printing(print_all or me.rank == 0)
@@ -114,7 +114,7 @@ def _pick_device(me: Identity) -> torch.device:
     return device
 
 
-def _pick_backend(backend: str, device: torch.device) -> str:
+def pick_backend(backend: str, device: torch.device) -> str:
     if backend == "auto":
         return "nccl" if device.type == "cuda" and td.is_nccl_available() else "gloo"
     usable = {

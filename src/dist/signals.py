@@ -4,7 +4,7 @@ import ctypes
 import os
 import signal
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
 _PR_SET_PDEATHSIG = 1
@@ -20,15 +20,14 @@ class Interrupted(Exception):
         self.signal = cause
 
 
-def catch(signals: Iterable[signal.Signals] = STOP_SIGNALS) -> None:
-    for number in signals:
-        signal.signal(number, _take_note)
+def catch(second_ctrl_c: Callable[[], object] = lambda: os._exit(130)) -> None:
+    def take_note(number: int, frame: object) -> None:
+        if number == signal.SIGINT and number in received:
+            second_ctrl_c()
+        received.append(signal.Signals(number))
 
-
-def _take_note(number: int, frame: object) -> None:
-    if number == signal.SIGINT and number in received:
-        os._exit(130)
-    received.append(signal.Signals(number))
+    for number in STOP_SIGNALS:
+        signal.signal(number, take_note)
 
 
 def ballot() -> list[float]:

@@ -1,1 +1,34 @@
-"""How a job's processes come to exist: in place, on this machine, or through SLURM."""
+"""How a job's processes come to exist: in place, forked, or through SLURM."""
+
+import os
+from collections.abc import Sequence
+from itertools import groupby
+
+from muster.dist import detect, signals
+
+from . import allocation, local, submit, worker
+from .job import DistConfig, Job
+
+__all__ = ["DistConfig", "Job", "launch_batch", "launch_one"]
+
+
+def launch_one(job: Job) -> int:
+    """Runs one job, in this process if it is one of the ranks. Returns the exit status."""
+    way = job.dist.way(os.environ)
+    # Once ranks exist they hear of a refusal together, so rank 0 looks only after they join.
+    if way != "join" and not job.needs_running():
+        print(job.summary("Already completed"))
+        return 0
+    if way in ("single", "join"):
+        return worker.run(job, detect(os.environ, job.dist.joins(os.environ)))
+    launch_batch([job])
+    return job.exit_status()
+
+
+def launch_batch(jobs: Sequence[Job]) -> None:
+    """Runs each job in processes of its own. What became of it is in its folder."""
+    batches = [list(alike) for _, alike in groupby(jobs, key=lambda job: job.dist)]
+    ways = {"step": allocation.run, "submit": submit.run, "single": local.run, "local": local.run}
+    for batch in batches:
+        if not signals.received:
+            ways[batch[0].dist.way(os.environ)](batch)

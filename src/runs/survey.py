@@ -205,7 +205,7 @@ def by_sweep(runs: list[Run]) -> dict[Path | None, list[Run]]:
     return groups
 
 
-def _score(run: Run) -> float | None:
+def score(run: Run) -> float | None:
     value = run.metrics.get(run.objective or "") if run.status == "completed" else None
     return -value if value is not None and run.mode == "min" else value
 
@@ -214,9 +214,9 @@ def survey(root: Path) -> list[Run]:
     runs = [read(run) for run in find(root)]
     _ask_slurm(runs)
     for sweep, jobs in by_sweep(runs).items():
-        scored = [job for job in jobs if _score(job) is not None]
+        scored = [job for job in jobs if score(job) is not None]
         if sweep and scored:
-            max(scored, key=lambda job: _score(job) or 0.0).best = True
+            max(scored, key=lambda job: score(job) or 0.0).best = True
     return runs
 
 

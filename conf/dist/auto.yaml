@@ -1,0 +1,5 @@
+# Joins the launcher that started this process (torchrun, then srun, then mpirun), or runs alone.
+launcher: auto
+timeout: 4800 # seconds that a rank waits for the others, at the start and later
+print_all: false # whether print reaches stdout from every rank
+backend: auto # nccl with CUDA, else gloo; or nccl, gloo, mpi

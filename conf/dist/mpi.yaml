@@ -1,0 +1,6 @@
+# Joins through Open MPI's variables.
+defaults:
+  - auto
+  - _self_
+
+launcher: mpi

@@ -1,0 +1,6 @@
+# One process, with no process group.
+defaults:
+  - auto
+  - _self_
+
+launcher: single

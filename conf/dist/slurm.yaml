@@ -1,0 +1,30 @@
+# Joins an srun step, starts one in an allocation, or submits. See docs/slurm.md.
+defaults:
+  - auto
+  - _self_
+
+launcher: slurm
+nodes: null # default: 1, or the allocation's
+nproc: null # ranks a node; default: one for each GPU, or the allocation's tasks
+gpus: null # a node, as 4 or a100:4
+cpus: null # a rank
+time: null # in quotes: "12:00:00"
+
+# These go to sbatch as they are, and so does any key that you add: +dist.constraint=a100.
+partition: null
+account: null
+qos: null
+mem: null
+
+srun: {} # further options of srun, such as {cpu_bind: cores}
+setup: [] # shell lines to run first, such as "module load cuda"
+prefix: [] # words before the interpreter, such as [apptainer, exec, --nv, image.sif]
+python: null # default: the one that submits
+
+wait: true # follow the log, and exit with the job's outcome
+dry_run: false # only print the batch script
+parallel: null # jobs of a sweep that run at once
+max_restarts: 10
+save_seconds: 120 # how long before the time limit the job saves and requeues
+snapshot_mb: 100 # the most code that is copied
+snapshot_exclude: [] # glob patterns of files and folders to leave out

@@ -1,0 +1,192 @@
+"""From Hydra's config to a checked `Job`. No torch is imported, so a typo is answered at once."""
+
+import dataclasses
+import difflib
+import hashlib
+import os
+import re
+import secrets
+import sys
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+from hydra.core.config_store import ConfigStore
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.experimental.callback import Callback
+from omegaconf import DictConfig, OmegaConf, open_dict, read_write
+from omegaconf.errors import OmegaConfBaseException
+
+from muster.dist.identity import find_launcher
+from muster.engine import InputError
+from muster.engine.config import EvalSettings, TrainSettings
+from muster.launch import DistConfig, Job
+from muster.runs import provenance
+from muster.runs.folder import RunFolder
+
+T = TypeVar("T")
+
+SETTINGS = {"train": TrainSettings, "evaluate": EvalSettings}
+SOURCE_KEY = {"train": "resume", "evaluate": "checkpoint"}  # names a run whose config is reused
+TRAINING_ONLY = ("train", "optim", "schedule", "logger", "resume")
+# Stands for ${hydra:runtime.output_dir} until rank 0 has named the folder.
+RUN_FOLDER = "<run folder>"
+
+
+def run_name() -> str:
+    """In a batch job the name does not follow the clock, so that a requeued job finds it again."""
+    if os.environ.get("ENVIRONMENT") == "BATCH" and (job := os.environ.get("SLURM_JOB_ID")):
+        step = os.environ.get("SLURM_STEP_ID")
+        command = hashlib.sha256(os.fsencode("\0".join(sys.argv))).hexdigest()[:6]
+        return f"job{job}_{step}_{command}" if step else f"job{job}_{command}"
+    return time.strftime("%Y%m%d-%H%M%S-") + secrets.token_hex(2)
+
+
+OmegaConf.register_new_resolver("run_name", run_name, use_cache=True, replace=True)
+
+
+class LeaveFolderToRankZero(Callback):
+    """Hydra would make hydra.run.dir on every rank, each by its own clock, before any check."""
+
+    def on_run_start(self, config: DictConfig, **_: Any) -> None:
+        with open_dict(config):
+            config.hydra.callbacks.folder.path = as_text(str(config.hydra.run.dir))
+        config.hydra.run.dir = "."
+
+
+def map_text(change: Callable[[str], str], value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: map_text(change, item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [map_text(change, item) for item in value]
+    return change(value) if isinstance(value, str) else value
+
+
+def as_text(value: Any) -> Any:
+    """Keeps OmegaConf from resolving a `${` in a value that has been resolved already."""
+    return map_text(lambda text: re.sub(r"(\\*)\$\{", r"\1\1\\${", text), value)
+
+
+def typed(kind: type[T], values: dict[str, Any], prefix: str = "") -> T:
+    """Those of `values` that are the dataclass's fields, converted and checked."""
+    names = [field.name for field in dataclasses.fields(kind)]  # type: ignore[arg-type]
+    given = as_text({name: values[name] for name in names if name in values})
+    try:
+        return OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(kind), given))  # type: ignore[return-value]
+    except OmegaConfBaseException as error:
+        raise InputError(explain(error, prefix)) from None
+
+
+def explain(error: OmegaConfBaseException, prefix: str = "") -> str:
+    key, cause = f"{prefix}{error.full_key}", str(error).partition("\n")[0]
+    if isinstance(error, KeyError | AttributeError) and " not in " in cause:
+        known = list(error.parent_node or ())
+        close = difflib.get_close_matches(str(error.key), list(map(str, known)), 1)
+        hint = f"Did you mean {key.removesuffix(str(error.key))}{close[0]}? " if close else ""
+        return f"There is no config key {key}. {hint}`--cfg job` lists the keys."
+    return f"{key}: {cause}. docs/config.md says what each key takes."
+
+
+def read_overrides(overrides: Sequence[str]) -> dict[str, Any]:
+    """Each key's value; of a swept key, its first."""
+    return {
+        one.key_or_group: next(one.sweep_iterator()) if one.is_discrete_sweep() else one.value()
+        for one in OverridesParser.create().parse_overrides(list(overrides))
+    }
+
+
+def source_run(command: str, given: dict[str, Any]) -> RunFolder | None:
+    """The run that `resume=` names, or that the weights of `checkpoint=` lie in."""
+    if (named := given.get(SOURCE_KEY[command])) is None:
+        return None
+    path = Path(str(named)).expanduser().absolute()
+    for folder in [path, *path.parents[:2]] if command == "evaluate" else [path]:
+        if (folder / "config.yaml").is_file() and any(folder.glob("result.json")) | (
+            folder / "slurm"
+        ).is_dir():
+            return RunFolder(folder)
+    return None
+
+
+def offer_stored_config(command: str, overrides: Sequence[str]) -> None:
+    """Fills `stored: run` of the defaults list, so that overrides apply to the run's own config."""
+    given = read_overrides(overrides)
+    node: dict[str, Any] = {}
+    if run := source_run(command, given):
+        node = as_text(run.config())
+        unwanted = {"resume", "checkpoint", "predictions", *given}
+        unwanted |= {*TRAINING_ONLY, "dist"} if command == "evaluate" else set()
+        unwanted |= {"data", "objective", "eval"} if "task" in given else set()
+        # A run goes on as it was launched, unless a launcher has started this process.
+        launcher = node.get("dist", {}).get("launcher")
+        if launcher not in ("local", "slurm") or find_launcher(os.environ) != "single":
+            unwanted.add("dist")
+        elif "dist" not in unwanted:
+            node["dist"] |= {"wait": True, "dry_run": False} if launcher == "slurm" else {}
+        node = {key: value for key, value in node.items() if key not in unwanted}
+        groups = [group for group in ("model", "optim", "schedule", "task") if group in node]
+        node["defaults"] = [{f"override /{group}": None} for group in groups]
+        if command == "train":
+            node["hydra"] = {"run": {"dir": as_text(str(run.path))}}
+    ConfigStore.instance().store("run", node, group="stored", package="_global_")
+
+
+def dist_config(values: dict[str, Any]) -> DistConfig:
+    """Under dist=slurm, any key that Muster does not know is an option of sbatch."""
+    known = {field.name for field in dataclasses.fields(DistConfig)}
+    others = {key: value for key, value in values.items() if key not in known}
+    if others and values.get("launcher") != "slurm":
+        raise InputError(f"dist.{next(iter(others))} has a meaning only with dist=slurm.")
+    return typed(DistConfig, values | {"sbatch": values.get("sbatch", {}) | others}, "dist.")
+
+
+def make_job(command: str, cfg: DictConfig, hydra: DictConfig, folder: str) -> Job:
+    with read_write(hydra):
+        hydra.runtime.output_dir = RUN_FOLDER
+    given = read_overrides(hydra.overrides.task)
+    config: Any = OmegaConf.to_container(cfg, resolve=True, throw_on_missing=True)
+    for key in TRAINING_ONLY if command == "evaluate" else ():
+        config.pop(key, None)  # A task's file sets them for train.py.
+    typed(SETTINGS[command], config)
+    dist = dist_config(config["dist"])
+    needed = (
+        ["task"] + ["model"] * (not config.get("predictions")) + ["optim"] * (command == "train")
+    )
+    for group in needed:
+        if "_target_" not in (config.get(group) or {}):
+            raise InputError(f"The config has no {group}._target_. Choose one with {group}=NAME.")
+    rate = config.get("optim", {}).get("lr", 0)
+    if not (isinstance(rate, int | float) and rate >= 0):
+        raise InputError(f"optim.lr is {rate!r}. Give a number that is not negative.")
+
+    # Only rank 0 needs to see the disk, so ranks that a launcher started look after they join.
+    joins = dist.way(os.environ) == "join"
+    inputs = {key: config.get(key) for key in ("resume", "checkpoint", "predictions")}
+    for key, path in {} if joins else inputs.items():
+        if path is not None and not Path(str(path)).expanduser().exists():
+            raise InputError(f"{key}={path} does not exist. Check the path.")
+    source = source_run(command, given)
+    if config.get("resume") is not None:
+        config["resume"] = os.path.abspath(os.path.expanduser(str(config["resume"])))
+
+    sources = hydra.runtime.config_sources
+    paths = [source.path for source in sources if source.provider == "command-line"]
+    script = Path(sys.argv[0]).resolve()
+    paths += [str(script.parent)] if script.stem in SETTINGS else []
+    paths += [os.getcwd()]
+    paths += (
+        [p for start in provenance.starts(source.path)[-1:] for p in start.get("paths", [])]
+        if source
+        else []
+    )
+    paths = list(dict.fromkeys(paths))
+    return Job(
+        entry=f"muster.jobs:{command}",
+        config=config,
+        dist=dist,
+        folder=os.path.abspath(os.path.expanduser(folder)),
+        origin=provenance.origin() | {"paths": paths},
+        paths=paths,
+        borrows_config=joins and not source and given.get(SOURCE_KEY[command]) is not None,
+    )

@@ -1,0 +1,151 @@
+"""A job as plain data, and the `dist` settings that say where it runs."""
+
+import os
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from muster.dist.identity import DistError, find_launcher
+from muster.runs.files import RunError
+from muster.runs.folder import RunFolder
+from muster.runs.owner import live_owner, refuse_if_owned
+from muster.runs.reuse import needs_running
+from muster.runs.table import format_value, harmless
+
+FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 75  # exit statuses
+LAUNCHERS = ("auto", "single", "local", "env", "mpi", "slurm")
+BACKENDS = ("auto", "nccl", "gloo", "mpi")
+
+
+@dataclass
+class DistConfig:
+    """conf/dist/ has the defaults and explains them."""
+
+    launcher: str
+    timeout: float
+    print_all: bool
+    backend: str
+
+    # dist=local and dist=slurm
+    nproc: int | None = None
+    parallel: int | None = None
+
+    # dist=slurm
+    nodes: int | None = None
+    gpus: str | None = None
+    cpus: int | None = None
+    time: str | None = None
+    sbatch: dict[str, Any] = field(default_factory=dict)  # every key that is not named here
+    srun: dict[str, Any] = field(default_factory=dict)
+    setup: list[str] = field(default_factory=list)
+    prefix: list[str] = field(default_factory=list)
+    python: str | None = None
+    wait: bool = True
+    dry_run: bool = False
+    max_restarts: int = 0
+    save_seconds: int = 0
+    snapshot_mb: float = 0
+    snapshot_exclude: list[str] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        for name, choices in (("launcher", LAUNCHERS), ("backend", BACKENDS)):
+            if (value := getattr(self, name)) not in choices:
+                raise DistError(f"dist.{name} is {value!r}. Use one of: {', '.join(choices)}.")
+        if not self.timeout > 0:
+            raise DistError(f"dist.timeout is {self.timeout:g}. Give a positive number of seconds.")
+        for least, names in ((1, "nproc parallel nodes cpus"), (0, "max_restarts save_seconds")):
+            for name in names.split():
+                if (value := getattr(self, name)) is not None and value < least:
+                    raise DistError(f"dist.{name} is {value}. Set it to {least} or more.")
+        if not re.fullmatch(r"(.+:)?[0-9]+", self.gpus or "0"):
+            raise DistError(f"dist.gpus is {self.gpus!r}. Give the GPUs a node, as 4 or a100:4.")
+        if 0 < self.gpus_a_node < (self.nproc or 0):
+            raise DistError(
+                f"dist.nproc asks for {self.nproc} ranks a node, but dist.gpus for only "
+                f"{self.gpus_a_node} GPU(s). Give each rank a GPU."
+            )
+
+    @property
+    def gpus_a_node(self) -> int:
+        return int((self.gpus or "0").rpartition(":")[2])
+
+    def joins(self, environ: Mapping[str, str]) -> str:
+        """The launcher whose ranks this process is one of, or `single`."""
+        if self.launcher in ("auto", "slurm"):
+            return find_launcher(environ)
+        return "single" if self.launcher == "local" else self.launcher
+
+    def way(self, environ: Mapping[str, str]) -> str:
+        """`join`, `single`, `local`, `step` (in an allocation) or `submit`."""
+        if self.launcher == "slurm" and self.dry_run:
+            return "submit"
+        if self.joins(environ) != "single":
+            return "join"
+        if self.launcher == "slurm":
+            return "step" if "SLURM_JOB_ID" in environ else "submit"
+        return "local" if self.launcher == "local" else "single"
+
+
+@dataclass
+class Job:
+    entry: str  # `module:function`, called on each rank with the config, the run and the device
+    config: dict[str, Any]
+    dist: DistConfig
+    folder: str
+    origin: dict[str, Any]  # for provenance.json
+    paths: list[str]  # where the user's own modules lie
+    in_sweep: bool = False
+    borrows_config: bool = False  # this rank cannot see the run that its config comes from
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> "Job":
+        fields: dict[str, Any] = stored | {"dist": DistConfig(**stored["dist"])}
+        return cls(**fields)
+
+    @property
+    def command(self) -> str:
+        return self.entry.rpartition(":")[2]
+
+    @property
+    def run(self) -> RunFolder:
+        return RunFolder(self.folder)
+
+    @property
+    def detached(self) -> bool:
+        """Whether the command returns before the job has run."""
+        return self.dist.way(os.environ) == "submit" and (self.dist.dry_run or not self.dist.wait)
+
+    def needs_running(self) -> bool:
+        refuse_if_owned(Path(self.folder))
+        return needs_running(self.run, self.command, self.config)
+
+    def exit_status(self) -> int:
+        status = "completed" if self.detached else self.run.state().get("status")
+        return {"completed": 0, "interrupted": INTERRUPTED}.get(status or "", FAILED)
+
+    def objective(self) -> float:
+        """What a sweeper gets: NaN, which it counts as a failed trial, if there is none."""
+        result = self.run.result()
+        value = result.get("metrics", {}).get(self.config["objective"]["metric"])
+        return value if value is not None and result["status"] == "completed" else float("nan")
+
+    def summary(self, outcome: str) -> str:
+        metrics = self.run.result().get("metrics", {})
+        values = "  ".join(f"{name} {format_value(value)}" for name, value in metrics.items())
+        return (
+            harmless(f"{outcome}  {values}".strip()) + "\n" + harmless(f"Run folder: {self.folder}")
+        )
+
+    def record_unseen_end(self, before: dict[str, Any], status: str, cause: str) -> None:
+        """For ranks that ended without a word. `before` is the result from before they began."""
+        with suppress(RunError):
+            result = self.run.result()
+            unfinished = result == before or result["status"] == "running"
+            if unfinished and result.get("status") != "completed" and not live_owner(self.run.path):
+                self.run.update(status=status, cause=cause, command=self.command)

@@ -1,0 +1,140 @@
+"""A sweep under torchrun, srun or mpirun. Rank 0 runs the sweeper, and the other ranks follow.
+
+Each of these processes forks a child for each job, with a new store, so jobs cannot mix.
+"""
+
+import signal
+import socket
+import sys
+import threading
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from multiprocessing.connection import wait
+
+from muster.dist import DistError, Identity, network, signals
+from muster.dist.hub import name_ranks
+from muster.dist.network import Link, Message
+from muster.dist.rollcall import exit_now
+
+from .job import FAILED, Job
+from .local import Ranks, announce, catch_signals, warm_up
+
+
+def _give_up_after(seconds: float, missing: Callable[[], str]) -> threading.Timer:
+    """Calls to a store that is not there, or is frozen, have no timeout that can be trusted."""
+
+    def give_up() -> None:
+        print(f"Error: {missing()} within dist.timeout ({seconds:g} s).", file=sys.stderr)
+        exit_now(FAILED)
+
+    timer = threading.Timer(min(seconds, threading.TIMEOUT_MAX), give_up)
+    timer.daemon = True
+    timer.start()
+    return timer
+
+
+def _read(link: Link, seconds: float | None) -> list[Message] | None:
+    return link.receive() if wait([link.sock], seconds) else []
+
+
+class Leader:
+    def __init__(self, me: Identity, timeout: float) -> None:
+        from muster.dist.group import open_store
+
+        self.me, self.timeout = me, timeout
+        self.links: dict[int, Link] = {}
+        self.names: dict[int, str] = {}
+        others = set(range(1, me.world_size))
+        timer = _give_up_after(
+            timeout, lambda: f"{name_ranks(others - {*self.links})} never joined"
+        )
+        self.address, store = open_store(me)
+        with network.listen(self.address) as listener:
+            store.set("sweep", str(listener.getsockname()[1]))
+            while others - {*self.links}:
+                link = Link(listener.accept()[0])
+                for hello in _read(link, 5) or []:
+                    self.links[hello["rank"]] = link
+                    self.names[hello["rank"]] = f"rank {hello['rank']} on {hello['host']}"
+        timer.cancel()
+
+    def tell(self, **message: object) -> None:
+        for link in self.links.values():
+            link.send(**message)
+
+    def run(self, jobs: Sequence[Job]) -> None:
+        warm_up(jobs[0].entry)
+        catch_signals()
+        for job in jobs:
+            if not signals.received:
+                self.run_one(job)
+
+    def run_one(self, job: Job) -> None:
+        announce(job)
+        listener, ranks = network.listen(self.address), Ranks(job)
+        port = listener.getsockname()[1]
+        self.tell(job=job.to_json(), address=self.address, port=port)
+        ranks.start(replace(self.me, master_addr=self.address, master_port=port), listener)
+        busy, lost = dict(self.links), []
+        while not ranks.poll():
+            wait([*ranks.sentinels, *(link.sock for link in busy.values())], 0.05)
+            self.hear(busy, lost, ranks)
+        ranks.conclude()
+        self.tell(over=True)
+        deadline = time.monotonic() + self.timeout + 10
+        while busy and time.monotonic() < deadline:
+            wait([link.sock for link in busy.values()], 0.05)
+            self.hear(busy, lost, ranks)
+        if gone := [self.names[rank] for rank in (*lost, *busy)]:
+            raise DistError(
+                f"{', '.join(gone)} has left the sweep: it was killed, frozen or cut off. The same "
+                "command on the same hydra.sweep.dir continues."
+            )
+
+    def hear(self, busy: dict[int, Link], lost: list[int], ranks: Ranks) -> None:
+        for rank, link in list(busy.items()):
+            messages = _read(link, 0)
+            if messages is None:
+                lost.append(rank)
+                messages = [{"cause": f"{self.names[rank]} died", "signals": []}]
+            for message in messages:
+                del busy[rank]
+                signals.received += map(signal.Signals, message["signals"])
+                if message["cause"]:
+                    ranks.doom(message["cause"])
+
+    def dismiss(self, status: int) -> None:
+        self.tell(status=status)
+
+
+def follow(me: Identity, timeout: float, entry: str) -> int:
+    """Does what rank 0 says until the sweep ends. Returns its exit status."""
+    from muster.dist.group import open_store
+
+    warm_up(entry)
+    timer = _give_up_after(timeout, lambda: "rank 0 never joined")
+    address, store = open_store(me)
+    link = Link(network.connect(address, int(store.get("sweep"))))
+    link.send(rank=me.rank, host=socket.gethostname())
+    timer.cancel()
+    catch_signals()
+
+    ranks = None
+    while True:
+        wait([link.sock, *(ranks.sentinels if ranks else [])], 0.05)
+        if (messages := _read(link, 0)) is None:
+            print(f"Error: rank 0 on {me.master_addr} died during the sweep.", file=sys.stderr)
+            exit_now(FAILED)
+        for message in messages:
+            if "status" in message:
+                return message["status"]
+            if "job" in message:
+                ranks = Ranks(Job.from_json(message["job"]))
+                place = {"master_addr": message["address"], "master_port": message["port"]}
+                ranks.start(replace(me, **place), None)
+            elif ranks:
+                ranks.doom("")
+        if ranks and ranks.poll():
+            link.send(cause=ranks.cause, signals=signals.received)
+            ranks = None

@@ -1,0 +1,161 @@
+"""Ranks forked from one warm parent, which imports torch once and never touches CUDA."""
+
+import functools
+import gc
+import multiprocessing
+import os
+import pkgutil
+import signal
+import socket
+import sys
+import time
+from collections.abc import Sequence
+from multiprocessing.connection import wait
+from typing import Any
+
+from muster.dist import DistError, Identity, network, signals
+from muster.dist.identity import LOOPBACK
+from muster.dist.rollcall import exit_now
+from muster.runs import provenance
+from muster.runs.table import harmless
+
+from . import worker
+from .job import BAD_INPUT, FAILED, INTERRUPTED, Job
+
+GRACE_SECONDS = 8.0  # for the other ranks to end by themselves, once one has failed
+
+
+@functools.cache
+def warm_up(entry: str) -> None:
+    gc.disable()  # Imports make no garbage worth the search.
+    pkgutil.resolve_name(entry)
+    import torch._dynamo  # noqa: F401  Every optimizer imports it on first use.
+
+    provenance.versions()
+    gc.freeze()  # Or each child's collections would copy the parent's pages.
+    gc.enable()
+
+
+def _become_rank(job: Job, me: Identity, listener: socket.socket | None, gpus: str | None) -> None:
+    signals.die_with_parent()
+    # Ctrl-C comes twice, from the terminal and from the parent, so only the parent counts.
+    signals.catch(second_ctrl_c=lambda: None)
+    os.environ.pop("TORCHELASTIC_USE_AGENT_STORE", None)  # Each job has a store of its own.
+    if gpus:
+        os.environ["CUDA_VISIBLE_DEVICES"] = gpus
+    exit_now(worker.run(job, me, listener, forked=True))
+
+
+class Ranks:
+    """The ranks of one job that are this process's children."""
+
+    def __init__(self, job: Job) -> None:
+        self.job, self.before = job, job.run.result()
+        self.children: dict[int, Any] = {}
+        self.forwarded = 0
+        self.deadline = float("inf")
+        self.cause = ""
+
+    def start(self, me: Identity, listener: socket.socket | None, gpus: str | None = None) -> None:
+        # A fork of a process that has used CUDA, or macOS's frameworks, cannot use them.
+        forks = sys.platform == "linux" and not sys.modules["torch"].cuda.is_initialized()
+        context: Any = multiprocessing.get_context("fork" if forks else "spawn")
+        child = context.Process(target=_become_rank, args=(self.job, me, listener, gpus))
+        child.start()
+        self.children[me.rank] = child
+        if listener:
+            listener.close()
+
+    @property
+    def sentinels(self) -> list[int]:
+        return [child.sentinel for child in self.children.values() if child.exitcode is None]
+
+    def doom(self, cause: str) -> None:
+        """A frozen rank cannot obey the roll call, so whatever is left after a while is killed."""
+        self.cause = self.cause or cause
+        self.deadline = min(self.deadline, time.monotonic() + GRACE_SECONDS)
+
+    def poll(self) -> bool:
+        """Passes signals on. Returns whether all ranks have ended."""
+        news = signals.received[self.forwarded :]
+        self.forwarded += len(news)
+        ended = True
+        for rank, child in self.children.items():
+            code = child.exitcode
+            if code is None:
+                ended = False
+                for number in [signal.SIGKILL] if time.monotonic() > self.deadline else news:
+                    os.kill(child.pid, number)
+            elif code not in (0, INTERRUPTED):
+                how = (
+                    f"was killed by {signal.Signals(-code).name}"
+                    if code < 0
+                    else f"exited with status {code}"
+                )
+                cause = f"rank {rank} on {socket.gethostname()} {how}"
+                if not self.cause and code not in (FAILED, BAD_INPUT):
+                    print(f"Error: {cause}.", file=sys.stderr)
+                self.doom(cause)
+        return ended
+
+    def conclude(self) -> None:
+        self.job.record_unseen_end(self.before, "failed", self.cause or "its ranks ended early")
+
+
+def catch_signals() -> None:
+    signals.catch(second_ctrl_c=lambda: exit_now(130))
+
+
+def announce(job: Job) -> None:
+    if job.in_sweep:
+        print(harmless(f"Starting {job.folder}"), flush=True)
+
+
+def _plan(job: Job) -> tuple[int, list[str | None]]:
+    """The ranks of each job, and the GPUs for each job that runs at one time."""
+    import torch
+
+    from muster.dist.group import pick_backend
+
+    gpus, at_once = torch.cuda.device_count(), job.dist.parallel or 1  # NVML counts, not CUDA.
+    pick_backend(job.dist.backend, torch.device("cuda" if gpus else "cpu"))
+    at_once = at_once if job.in_sweep else 1
+    default = max(gpus // at_once, 1) if gpus else 2
+    nproc = (job.dist.nproc or default) if job.dist.launcher == "local" else 1
+    if gpus and nproc * at_once > gpus:
+        raise DistError(
+            f"{at_once} job(s) of {nproc} ranks need {nproc * at_once} GPUs, and this machine shows "
+            f"{gpus}. Lower dist.nproc or dist.parallel, or set CUDA_VISIBLE_DEVICES= for the CPU."
+        )
+    if not gpus or at_once == 1:
+        return nproc, [None] * at_once
+    names = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(gpus)))).split(",")
+    return nproc, [",".join(names[slot * nproc : (slot + 1) * nproc]) for slot in range(at_once)]
+
+
+def _start(job: Job, nproc: int, gpus: str | None) -> Ranks:
+    announce(job)
+    ranks = Ranks(job)
+    if job.dist.launcher != "local":
+        ranks.start(Identity(), None, gpus)
+        return ranks
+    listener = network.listen(LOOPBACK)  # Handed over open, so that nobody can take the port.
+    port = listener.getsockname()[1]
+    for rank in range(nproc):
+        me = Identity(rank, nproc, rank, nproc, LOOPBACK, port, "local")
+        ranks.start(me, listener if rank == 0 else None, gpus)
+    return ranks
+
+
+def run(jobs: Sequence[Job]) -> None:
+    warm_up(jobs[0].entry)
+    nproc, slots = _plan(jobs[0])
+    catch_signals()
+    waiting, running = list(jobs), dict[int, Ranks]()
+    while running or (waiting and not signals.received):
+        for slot, gpus in enumerate(slots):
+            if slot not in running and waiting and not signals.received:
+                running[slot] = _start(waiting.pop(0), nproc, gpus)
+        wait([sentinel for ranks in running.values() for sentinel in ranks.sentinels], 0.05)
+        for slot in [slot for slot, ranks in running.items() if ranks.poll()]:
+            running.pop(slot).conclude()

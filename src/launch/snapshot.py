@@ -1,0 +1,105 @@
+"""A copy of the code as it is now, for a job that starts later."""
+
+import importlib.util
+import os
+import shutil
+import site
+import sys
+from collections.abc import Iterable, Iterator
+from fnmatch import fnmatch
+from pathlib import Path
+
+from muster.runs.files import RunError, writing
+
+CODE = (".py", ".pyi", ".yaml", ".yml", ".toml", ".sh", ".so", ".c", ".cpp", ".cu", ".h")
+SMALL = 1 << 20  # In a package, files up to this size are copied whatever they hold.
+LEFT_OUT = (".*", "__pycache__", "*.egg-info", "node_modules", "outputs", "multirun", "wandb")
+# What shows a folder to be an environment, a run or a sweep.
+MARKS = ("pyvenv.cfg", "conda-meta", "result.json", "sweep.json", "slurm/job.json")
+
+
+def _installed(path: Path) -> bool:
+    homes = [*site.getsitepackages(), site.getusersitepackages(), os.path.dirname(os.__file__)]
+    return any(path.is_relative_to(Path(home).resolve()) for home in homes)
+
+
+def _packages(names: Iterable[str], roots: list[Path]) -> dict[str, Path]:
+    """Muster, and what the config names that is under development elsewhere."""
+    found = {"muster": Path(__file__).resolve().parents[1]}
+    for name in {
+        name for name in names if name.isidentifier() and name not in sys.builtin_module_names
+    }:
+        spec = importlib.util.find_spec(name)
+        if spec and spec.has_location and spec.origin:
+            path = Path(spec.origin).resolve()
+            path = path.parent if spec.submodule_search_locations else path
+            if not _installed(path) and path.parent not in roots:
+                found.setdefault(name + path.suffix * path.is_file(), path)
+    return found
+
+
+def _has_code(folder: Path) -> bool:
+    """Looks no deeper than this, because a dataset's folders are slow to list."""
+    return any(folder.glob("*.py")) or any(folder.glob("*/*.py"))
+
+
+def _plan(
+    path: Path, place: Path, exclude: list[str], above: tuple[Path, ...], top: bool = False
+) -> Iterator[tuple[Path, Path, bool]]:
+    """Each source, its place in the snapshot, and whether it is copied rather than linked."""
+    real = path.resolve()
+    if path.is_file():
+        packaged = (path.parent / "__init__.py").exists() and path.stat().st_size <= SMALL
+        yield real, place, path.suffix in CODE or packaged
+    elif path.is_dir() and os.access(path, os.R_OK) and real not in above:
+        in_package = (path.parent / "__init__.py").exists() and any(path.glob("*.yaml"))
+        if not top and any((path / mark).exists() for mark in MARKS):
+            return
+        if not (top or in_package or _has_code(path)):
+            yield real, place, False
+            return
+        for entry in sorted(path.iterdir()):
+            below = place / entry.name
+            names = entry.name, Path(*below.parts[1:]).as_posix()
+            if not any(fnmatch(name, pattern.rstrip("/")) for name in names for pattern in exclude):
+                yield from _plan(entry, below, exclude, (*above, real))
+
+
+def take(
+    folder: Path, paths: list[str], modules: Iterable[str], exclude: list[str], limit_mb: float
+) -> list[str]:
+    """Copies `paths` and `modules` into `folder`. Returns what to put on PYTHONPATH.
+
+    Data that lies among the code is linked, so that paths relative to a module still work.
+    """
+    paths = [*paths, *filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))]
+    roots = [
+        root
+        for root in dict.fromkeys(Path(path).resolve() for path in paths)
+        if root.is_dir() and not _installed(root) and not any(root.glob("*.dist-info"))
+    ]
+    packages = _packages(modules, roots)
+    places = {f"path{number}": root for number, root in enumerate(roots)}
+    plan = []
+    for name, source in (packages | places).items():
+        skipped = (folder.parent.parent, *(path for path in packages.values() if path != source))
+        skipped = tuple(path for path in skipped if path != source)
+        plan += _plan(source, Path(name), [*LEFT_OUT, *exclude], skipped, top=True)
+
+    sizes = {source: source.stat().st_size for source, _, copied in plan if copied}
+    if (total := sum(sizes.values()) / 1e6) > limit_mb:
+        largest = ", ".join(map(str, sorted(sizes, key=sizes.__getitem__, reverse=True)[:3]))
+        raise RunError(
+            f"The code to snapshot is {total:.1f} MB, and dist.snapshot_mb is {limit_mb:g}. The "
+            f"largest files are {largest}. Name what to leave out in dist.snapshot_exclude, or "
+            "raise the limit."
+        )
+    with writing(folder):
+        shutil.rmtree(folder, ignore_errors=True)
+        for source, place, copied in plan:
+            (folder / place).parent.mkdir(parents=True, exist_ok=True)
+            if copied:
+                shutil.copy(source, folder / place)
+            elif not folder.is_relative_to(source):
+                (folder / place).symlink_to(source)
+    return [".", *places]

@@ -1,0 +1,95 @@
+"""From a login node: snapshot the code, write the batch script, and call sbatch."""
+
+import os
+import shutil
+import subprocess
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from muster.dist import DistError
+from muster.runs.files import RunError, write_json, write_text, writing
+from muster.runs.folder import RunFolder, flatten
+from muster.runs.squeue import read_queue
+from muster.runs.table import harmless
+
+from . import script, snapshot
+from .follow import follow
+from .job import Job
+
+_snapshots: dict[Path, list[str]] = {}  # A sweeper's later batches run the code of its first.
+
+
+def run(batch: Sequence[Job]) -> None:
+    jobs, cfg = list(batch), batch[0].dist
+    folder = Path(jobs[0].folder)
+    home = folder.parent if jobs[0].in_sweep else folder
+    preview = script.render(jobs, home, [".", "path0"])
+    if cfg.dry_run:
+        print(preview, end="")
+        return
+    if not shutil.which("sbatch"):
+        raise DistError(
+            "dist=slurm needs sbatch, which is not on the PATH. Run this on a login node, or use "
+            "dist=local. dist.dry_run=true prints the script."
+        )
+    if home not in _snapshots:
+        refuse_if_queued(home)
+        targets = [
+            v for job in jobs for k, v in flatten(job.config).items() if k.endswith("_target_")
+        ]
+        modules = [str(target).partition(".")[0] for target in targets]
+        _snapshots[home] = snapshot.take(
+            home / "slurm" / "code", jobs[0].paths, modules, cfg.snapshot_exclude, cfg.snapshot_mb
+        )
+    for job in jobs:
+        write_job(replace(job, paths=[]))
+    file = home / "slurm" / "job.sh"
+    write_text(file, script.render(jobs, home, _snapshots[home]))
+
+    before = [job.run.result() for job in jobs]
+    number = _sbatch(file, home)
+    ids = [f"{number}_{Path(job.folder).name}" if job.in_sweep else number for job in jobs]
+    for job, job_id in zip(jobs, ids, strict=True):
+        write_json(job.run.path / "slurm" / "submitted.json", {"job": job_id})
+    what = f"job array {number}, of {len(jobs)} jobs" if jobs[0].in_sweep else f"job {number}"
+    print(harmless(f"Submitted {what}. Folder: {home}"), flush=True)
+    if cfg.wait:
+        follow(list(zip(jobs, ids, before, strict=True)), home)
+
+
+def write_job(job: Job) -> Path:
+    file = job.run.path / "slurm" / "job.json"
+    write_json(file, job.to_json())
+    if not job.run.config():
+        job.run.write_config(job.config)
+    with writing(job.run.path):
+        (job.run.path / "logs").mkdir(exist_ok=True)  # SLURM does not make the log's folder.
+    return file
+
+
+def refuse_if_queued(home: Path) -> None:
+    """A new snapshot would change the code under a job that is still to run."""
+    files = [*home.glob("slurm/submitted.json"), *home.glob("*/slurm/submitted.json")]
+    folders = [file.parents[1] for file in files]
+    queue = read_queue(folders, timeout=60) if folders else {}
+    for folder in folders:
+        job = queue.get(RunFolder(folder).slurm_job() or "")
+        if job and job.state != "COMPLETING" and job.submitted_for(folder):
+            raise RunError(
+                f"{folder} is in use by SLURM job {job.id}, which is {job.state.lower()}. Wait for "
+                "it, end it with `muster cancel`, or name another folder."
+            )
+
+
+def _sbatch(file: Path, home: Path) -> str:
+    done = subprocess.run(["sbatch", "--parsable", file], cwd=home, capture_output=True)
+    said, answer = os.fsdecode(done.stderr).strip(), os.fsdecode(done.stdout).split()
+    if done.returncode or not answer:
+        raise DistError(
+            f"SLURM refused the job.\n{said}\nThe #SBATCH lines of {file} come from the dist.* "
+            "keys. `sinfo` lists the partitions and their limits."
+        )
+    if said:
+        print(said)
+    return answer[-1].partition(";")[0]

@@ -1,0 +1,53 @@
+"""Where a run came from: its command, its commit and its libraries."""
+
+import functools
+import os
+import platform
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from .files import read_json, write_json
+
+LIBRARIES = "muster torch numpy hydra-core omegaconf safetensors pillow pycocotools transformers"
+
+
+def _git(*arguments: str) -> str | None:
+    script = Path(sys.argv[0]).resolve()
+    # An installed command lies in no project; the folder it is typed in does.
+    project = script.parent if script.name in ("train.py", "evaluate.py") else None
+    try:
+        done = subprocess.run(["git", *arguments], capture_output=True, cwd=project, check=True)
+    except (OSError, subprocess.CalledProcessError):
+        return None
+    return os.fsdecode(done.stdout).strip()
+
+
+@functools.cache
+def origin() -> dict[str, Any]:
+    """Taken where the command is typed, which for a submitted job is long before it starts."""
+    commit = _git("rev-parse", "HEAD")
+    edited = commit and bool(_git("--no-optional-locks", "status", "--porcelain", "-uno"))
+    return {"command": sys.argv, "cwd": os.getcwd(), "git": {"commit": commit, "edited": edited}}
+
+
+@functools.cache
+def versions() -> dict[str, str]:
+    found = {"python": platform.python_version()}
+    for name in LIBRARIES.split():
+        with suppress(metadata.PackageNotFoundError):
+            found[name] = metadata.version(name)
+    return found
+
+
+def starts(folder: Path) -> list[dict[str, Any]]:
+    return read_json(folder / "provenance.json").get("starts", [])
+
+
+def record_start(folder: Path, origin: dict[str, Any]) -> None:
+    start = {"time": time.time(), **origin, "versions": versions()}
+    write_json(folder / "provenance.json", {"format": 1, "starts": [*starts(folder), start]})

@@ -1,0 +1,95 @@
+"""A sweep's folder: which subfolder is which config's, and the table at the end."""
+
+import hashlib
+import json
+from pathlib import Path
+from typing import Any
+
+from .files import RunError, read_json, write_json
+from .folder import FORMAT, check_format
+from .owner import Claim
+from .reuse import Config, fixed_keys
+from .status import tally
+from .survey import Run, differing, metric_names, read, score
+from .table import format_table, harmless
+
+METRICS_SHOWN = 5
+Values = dict[str, Any]  # a job's overrides
+
+
+def config_key(config: Config) -> str:
+    text = json.dumps(fixed_keys(config), sort_keys=True)
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+
+class Sweep:
+    """Owns the folder until `release`."""
+
+    def __init__(self, path: Path) -> None:
+        if path.is_file() or (path / "result.json").exists():
+            raise RunError(f"{path} holds something else. Give hydra.sweep.dir another folder.")
+        self.path, self.file = path, path / "sweep.json"
+        self.release = Claim(path).release
+        stored = read_json(self.file)
+        check_format(stored, self.file)
+        self.entries: list[dict[str, Any]] = stored.get("jobs", [])
+        self.asked: list[dict[str, Any]] = []  # the jobs of this command
+
+    def assign(self, jobs: list[tuple[Config, Values]]) -> list[Path]:
+        """A known config keeps its folder, and a new one takes the next free number."""
+        batch: list[dict[str, Any]] = [
+            {"key": config_key(config), "values": values} for config, values in jobs
+        ]
+        self.asked += batch
+        for job in batch:
+            if not (entry := self._find(job)):
+                entry = {"folder": self._next_number()}
+                self.entries.append(entry)
+            entry |= job
+            job["folder"] = entry["folder"]
+        return [self.path / job["folder"] for job in batch]
+
+    def _find(self, job: dict[str, Any]) -> dict[str, Any] | None:
+        known, asked = (
+            [other for other in jobs if other["key"] == job["key"]]
+            for jobs in (self.entries, self.asked)
+        )
+        # A key that is free to change, such as the length, still tells jobs apart if it is swept.
+        swept = [key for jobs in (known, asked) for key in differing([j["values"] for j in jobs])]
+        for entry in known:
+            if all(entry["values"].get(key) == job["values"].get(key) for key in swept):
+                return entry
+        return None
+
+    def _next_number(self) -> str:
+        number = max((int(entry["folder"]) + 1 for entry in self.entries), default=0)
+        while (self.path / str(number)).exists():
+            number += 1
+        return str(number)
+
+    def save(self, objective: Config) -> None:
+        write_json(self.file, {"format": FORMAT, "objective": objective, "jobs": self.entries})
+
+    def runs(self) -> list[Run]:
+        """This command's jobs, best first."""
+        values = {job["folder"]: job["values"] for job in self.asked}
+        swept = differing(list(values.values()))
+        runs = [
+            read(Run(self.path / name, values={key: job.get(key) for key in swept}))
+            for name, job in values.items()
+        ]
+        return sorted(runs, key=lambda run: (score(run) is None, -(score(run) or 0)))
+
+    def table(self) -> str:
+        runs = self.runs()
+        metrics = metric_names(runs)[:METRICS_SHOWN]
+        rows = [
+            {"job": run.path.name, **run.values, "status": run.status}
+            | {
+                f"eval/{name}" if name in run.values else name: run.metrics.get(name)
+                for name in metrics
+            }
+            | ({"note": run.note[:160]} if run.note else {})
+            for run in runs
+        ]
+        return f"{format_table(rows)}\n{harmless(f'Sweep {self.path}: {tally(runs)}')}"
