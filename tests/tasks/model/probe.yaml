@@ -1,0 +1,2 @@
+_target_: probe.network
+dropout: 0.1
