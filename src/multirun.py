@@ -43,7 +43,7 @@ class Multirun:
             return load(master, list(overrides))
 
         # The sweeper composes each job too, to check it. Once is enough, as it is slow.
-        loader.load_sweep_config = lambda _, overrides: compose(tuple(overrides))
+        loader.load_sweep_config = lambda master_config, sweep_overrides: compose(tuple(sweep_overrides))
         self.compose = compose
 
     def open(self) -> None:
