@@ -8,7 +8,7 @@ import re
 import secrets
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -29,6 +29,7 @@ T = TypeVar("T")
 
 SETTINGS = {"train": TrainSettings, "evaluate": EvalSettings}
 SOURCE_KEY = {"train": "resume", "evaluate": "checkpoint"}  # names a run whose config is reused
+INPUT_KEYS = ("resume", "checkpoint", "predictions")
 TRAINING_ONLY = ("train", "optim", "schedule", "logger", "resume")
 # Stands for ${hydra:runtime.output_dir} until rank 0 has named the folder.
 RUN_FOLDER = "<run folder>"
@@ -53,6 +54,14 @@ class LeaveFolderToRankZero(Callback):
         with open_dict(config):
             config.hydra.callbacks.folder.path = as_text(str(config.hydra.run.dir))
         config.hydra.run.dir = "."
+
+
+def absolute(path: object) -> str:
+    return os.path.abspath(os.path.expanduser(str(path)))
+
+
+def plain(node: Any, resolve: bool = True) -> Any:
+    return OmegaConf.to_container(node, resolve=resolve, throw_on_missing=True)
 
 
 def map_text(change: Callable[[str], str], value: Any) -> Any:
@@ -88,7 +97,7 @@ def explain(error: OmegaConfBaseException, prefix: str = "") -> str:
     return f"{key}: {cause}. docs/config.md says what each key takes."
 
 
-def read_overrides(overrides: Sequence[str]) -> dict[str, Any]:
+def read_overrides(overrides: Iterable[str]) -> dict[str, Any]:
     """Each key's value; of a swept key, its first."""
     return {
         one.key_or_group: next(one.sweep_iterator()) if one.is_discrete_sweep() else one.value()
@@ -100,31 +109,27 @@ def source_run(command: str, given: dict[str, Any]) -> RunFolder | None:
     """The run that `resume=` names, or that the weights of `checkpoint=` lie in."""
     if (named := given.get(SOURCE_KEY[command])) is None:
         return None
-    path = Path(str(named)).expanduser().absolute()
+    path = Path(absolute(named))
     for folder in [path, *path.parents[:2]] if command == "evaluate" else [path]:
-        if (folder / "config.yaml").is_file() and any(folder.glob("result.json")) | (
-            folder / "slurm"
-        ).is_dir():
+        begun = (folder / "result.json").exists() or (folder / "slurm" / "job.json").exists()
+        if begun and (folder / "config.yaml").exists():
             return RunFolder(folder)
     return None
 
 
-def offer_stored_config(command: str, overrides: Sequence[str]) -> None:
+def offer_stored_config(command: str, overrides: Iterable[str]) -> None:
     """Fills `stored: run` of the defaults list, so that overrides apply to the run's own config."""
-    given = read_overrides(overrides)
-    node: dict[str, Any] = {}
+    given, node = read_overrides(overrides), {}
     if run := source_run(command, given):
-        node = as_text(run.config())
-        unwanted = {"resume", "checkpoint", "predictions", *given}
-        unwanted |= {*TRAINING_ONLY, "dist"} if command == "evaluate" else set()
-        unwanted |= {"data", "objective", "eval"} if "task" in given else set()
-        # A run goes on as it was launched, unless a launcher has started this process.
-        launcher = node.get("dist", {}).get("launcher")
+        stored = run.config()
+        dropped = {*INPUT_KEYS, *given}  # A group that is named replaces the stored one whole.
+        dropped |= {"data", "objective", "eval"} if "task" in given else set()
+        dropped |= {*TRAINING_ONLY, "dist"} if command == "evaluate" else set()
+        # A run that started its own ranks does so again, unless a launcher has started this one.
+        launcher = stored.get("dist", {}).get("launcher")
         if launcher not in ("local", "slurm") or find_launcher(os.environ) != "single":
-            unwanted.add("dist")
-        elif "dist" not in unwanted:
-            node["dist"] |= {"wait": True, "dry_run": False} if launcher == "slurm" else {}
-        node = {key: value for key, value in node.items() if key not in unwanted}
+            dropped.add("dist")
+        node = as_text({key: value for key, value in stored.items() if key not in dropped})
         groups = [group for group in ("model", "optim", "schedule", "task") if group in node]
         node["defaults"] = [{f"override /{group}": None} for group in groups]
         if command == "train":
@@ -141,51 +146,51 @@ def dist_config(values: dict[str, Any]) -> DistConfig:
     return typed(DistConfig, values | {"sbatch": values.get("sbatch", {}) | others}, "dist.")
 
 
-def make_job(command: str, cfg: DictConfig, hydra: DictConfig, folder: str) -> Job:
-    with read_write(hydra):
-        hydra.runtime.output_dir = RUN_FOLDER
-    given = read_overrides(hydra.overrides.task)
-    config: Any = OmegaConf.to_container(cfg, resolve=True, throw_on_missing=True)
-    for key in TRAINING_ONLY if command == "evaluate" else ():
-        config.pop(key, None)  # A task's file sets them for train.py.
+def check(command: str, config: dict[str, Any]) -> None:
     typed(SETTINGS[command], config)
-    dist = dist_config(config["dist"])
-    needed = (
-        ["task"] + ["model"] * (not config.get("predictions")) + ["optim"] * (command == "train")
-    )
-    for group in needed:
+    needed = {"task": True, "model": not config.get("predictions"), "optim": command == "train"}
+    for group in filter(needed.get, needed):
         if "_target_" not in (config.get(group) or {}):
             raise InputError(f"The config has no {group}._target_. Choose one with {group}=NAME.")
     rate = config.get("optim", {}).get("lr", 0)
     if not (isinstance(rate, int | float) and rate >= 0):
         raise InputError(f"optim.lr is {rate!r}. Give a number that is not negative.")
 
-    # Only rank 0 needs to see the disk, so ranks that a launcher started look after they join.
-    joins = dist.way(os.environ) == "join"
-    inputs = {key: config.get(key) for key in ("resume", "checkpoint", "predictions")}
-    for key, path in {} if joins else inputs.items():
-        if path is not None and not Path(str(path)).expanduser().exists():
-            raise InputError(f"{key}={path} does not exist. Check the path.")
-    source = source_run(command, given)
-    if config.get("resume") is not None:
-        config["resume"] = os.path.abspath(os.path.expanduser(str(config["resume"])))
 
-    sources = hydra.runtime.config_sources
-    paths = [source.path for source in sources if source.provider == "command-line"]
-    script = Path(sys.argv[0]).resolve()
-    paths += [str(script.parent)] if script.stem in SETTINGS else []
-    paths += [os.getcwd()]
-    paths += (
-        [p for start in provenance.starts(source.path)[-1:] for p in start.get("paths", [])]
-        if source
-        else []
-    )
-    paths = list(dict.fromkeys(paths))
+def module_folders(hydra: DictConfig, source: RunFolder | None) -> list[str]:
+    """Where a `_target_` may lie without being installed."""
+    folders = [one.path for one in hydra.runtime.config_sources if one.provider == "command-line"]
+    folders += [str(provenance.project()), os.getcwd()]
+    for start in provenance.starts(source.path)[-1:] if source else []:
+        folders += start.get("paths", [])
+    return list(dict.fromkeys(folders))
+
+
+def make_job(command: str, cfg: DictConfig, hydra: DictConfig, folder: str) -> Job:
+    with read_write(hydra):
+        hydra.runtime.output_dir = RUN_FOLDER
+    config = plain(cfg)
+    for key in TRAINING_ONLY if command == "evaluate" else ():
+        config.pop(key, None)  # A task's file sets them for train.py.
+    check(command, config)
+    dist = dist_config(config["dist"])
+
+    # Only rank 0 needs to see the disk, so ranks that a launcher has started look after they join.
+    joins = dist.way(os.environ) == "join"
+    for key in INPUT_KEYS:
+        if config.get(key) is not None and not joins and not Path(absolute(config[key])).exists():
+            raise InputError(f"{key}={config[key]} does not exist. Check the path.")
+    if config.get("resume") is not None:
+        config["resume"] = absolute(config["resume"])
+
+    given = read_overrides(plain(hydra.overrides.task, resolve=False))
+    source = source_run(command, given)
+    paths = module_folders(hydra, source)
     return Job(
         entry=f"muster.jobs:{command}",
         config=config,
         dist=dist,
-        folder=os.path.abspath(os.path.expanduser(folder)),
+        folder=absolute(folder),
         origin=provenance.origin() | {"paths": paths},
         paths=paths,
         borrows_config=joins and not source and given.get(SOURCE_KEY[command]) is not None,

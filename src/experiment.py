@@ -2,6 +2,8 @@
 
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import hydra
@@ -9,16 +11,15 @@ import yaml
 from hydra._internal.utils import get_args_parser
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.plugins import Plugins
-from hydra.errors import HydraException
+from hydra.errors import HydraException, OverrideParseException
 from hydra.types import RunMode
 from omegaconf import DictConfig
 from omegaconf.errors import OmegaConfBaseException
 
 from hydra_plugins.muster_launcher import MusterLauncher
 from muster import config
-from muster.engine import InputError
 from muster.launch import launch_one
-from muster.launch.job import FAILED
+from muster.launch.job import BAD_INPUT, FAILED
 from muster.multirun import Multirun
 
 
@@ -33,26 +34,29 @@ class Experiment:
         os.environ["HYDRA_FULL_ERROR"] = "1"  # Errors then come here, with their tracebacks whole.
         status = FAILED
         try:
-            config.offer_stored_config(self.command, get_args_parser().parse_args().overrides)
-            hydra.main("pkg://muster.conf", self.command, version_base="1.3")(self)()
+            with plain_errors():
+                config.offer_stored_config(self.command, get_args_parser().parse_args().overrides)
+                hydra.main("pkg://muster.conf", self.command, version_base="1.3")(self)()
             status = 0
         except SystemExit as stop:
             status = stop.code if isinstance(stop.code, int) else int(bool(stop.code))
-        except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
-            raise InputError(explain(error)) from None
+        except ValueError:
+            if not self.multirun or not self.multirun.fruitless():
+                raise
+            print("Error: no job has a value of objective.metric for the sweeper.", file=sys.stderr)
         finally:
             if self.multirun:
                 status = self.multirun.close(status)
         return status
 
-    def __call__(self, cfg: DictConfig) -> float:
-        """Hydra's task function: one job, unless Muster's own launcher runs a sweep."""
+    def __call__(self, cfg: DictConfig) -> float | None:
+        """Hydra's task function. Under Muster's own launcher, a sweep's jobs do not come here."""
         own = HydraConfig.get()
-        single = own.mode == RunMode.RUN
-        folder = own.callbacks.folder.path if single else own.runtime.output_dir
-        job = config.make_job(self.command, cfg, own, folder)
-        if status := launch_one(job):
-            sys.exit(status)
+        folder = own.callbacks.folder.path if own.mode == RunMode.RUN else own.runtime.output_dir
+        with plain_errors():
+            job = config.make_job(self.command, cfg, own, folder)
+            if status := launch_one(job):
+                sys.exit(status)
         return job.objective()
 
     def begin_sweep(self, master: DictConfig, loader: Any) -> Multirun:
@@ -61,14 +65,29 @@ class Experiment:
         return self.multirun
 
 
-def explain(error: BaseException) -> str:
+@contextmanager
+def plain_errors() -> Iterator[None]:
+    """Ends the command with one message if the input is bad."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, HydraException | OmegaConfBaseException | yaml.YAMLError):
+            print(f"Error: {explain(error)}", file=sys.stderr)
+        elif getattr(error, "plain", False):
+            print(f"Error: {error}", file=sys.stderr)
+        else:
+            raise
+        sys.exit(BAD_INPUT)
+
+
+def explain(error: Exception) -> str:
     cause = error.__cause__ if isinstance(error, HydraException) else error
     if isinstance(cause, OmegaConfBaseException) and cause.full_key:
         text = config.explain(cause)
-        if str(cause.full_key).startswith("dist.") and "no config key" in text:
+        if text.startswith("There is no config key dist."):
             text += " dist=local and dist=slurm bring their own; +dist.NAME=VALUE goes to sbatch."
         return text
     text = str(error).partition("\nConfig search path:")[0].strip()
-    if type(error).__name__ == "OverrideParseException":
+    if isinstance(error, OverrideParseException):
         text += """\nPut a value with spaces or symbols in two pairs of quotes: 'key="a b"'."""
     return text

@@ -1,7 +1,7 @@
 """What each rank does with a config: builds the objects that it names, and runs the engine."""
 
 import inspect
-from functools import partial
+from functools import partial, wraps
 from typing import Any
 
 import torch
@@ -68,8 +68,16 @@ def maker(group: str, node: Config) -> Any:
             f"Cannot find {name}, the _target_ of {group}. Check its spelling. Its module must be "
             "installed, or lie in the working folder or in that of --config-dir."
         ) from None
+    keys = {key: value for key, value in node.items() if not key.startswith("_")}
     try:
-        inspect.signature(target).bind_partial(**{k: v for k, v in node.items() if k[0] != "_"})
+        inspect.signature(target).bind_partial(**keys)
     except TypeError as error:
         raise InputError(f"{name} {error}. Check the {group} keys.") from None
-    return instantiate(as_text(node), _partial_=True, _convert_="all")
+
+    @wraps(partial(target, **keys))
+    def make(*args: Any, **kwargs: Any) -> Any:
+        # Nested targets are built only now, under the caller's seed. Hydra resolves text twice.
+        bound = instantiate(as_text(as_text(node)), _partial_=True, _convert_="all")
+        return bound(*args, **kwargs)
+
+    return make

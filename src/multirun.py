@@ -12,7 +12,7 @@ from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, OmegaConf
 
 from muster import config
-from muster.dist import detect, signals
+from muster.dist import signals
 from muster.launch import Job, joined, launch_batch
 from muster.launch.job import FAILED, INTERRUPTED
 from muster.runs.sweep import Sweep
@@ -20,21 +20,12 @@ from muster.runs.sweep import Sweep
 
 class Multirun:
     def __init__(self, command: str, master: DictConfig, loader: Any) -> None:
-        self.command, self.jobs = command, list[Job]()
-        self.leader = None
-        dist = (
-            config.dist_config(OmegaConf.to_container(master.dist, resolve=True))
-            if "dist" in master
-            else None
-        )  # type: ignore[arg-type]
-        if dist and dist.way(os.environ) == "join":
-            me = detect(os.environ, dist.joins(os.environ))
-            if me.rank > 0:
-                sys.exit(joined.follow(me, dist.timeout, f"muster.jobs:{command}"))
-            self.leader = joined.Leader(me, dist.timeout)
-        self.path = Path(os.path.abspath(os.path.expanduser(master.hydra.sweep.dir)))
-        master.hydra.sweep.dir = config.as_text(str(self.path))
+        self.command, self.master = command, master
+        self.jobs: list[Job] = []
+        self.leader: joined.Leader | None = None
         self.sweep: Sweep | None = None
+        self.path = config.absolute(master.hydra.sweep.dir)
+        master.hydra.sweep.dir = config.as_text(self.path)
         load = loader.load_sweep_config
 
         @functools.cache
@@ -43,19 +34,26 @@ class Multirun:
             return load(master, list(overrides))
 
         # The sweeper composes each job too, to check it. Once is enough, as it is slow.
-        loader.load_sweep_config = lambda master_config, sweep_overrides: compose(tuple(sweep_overrides))
+        loader.load_sweep_config = lambda master_config, sweep_overrides: compose(
+            tuple(sweep_overrides)
+        )
         self.compose = compose
 
     def open(self) -> None:
-        self.sweep = Sweep(self.path)
+        """Takes the folder. Among ranks that a launcher has started, only rank 0 returns."""
+        dist = config.dist_config(config.plain(self.master.dist))
+        if dist.way(os.environ) == "join":
+            me = dist.identity(os.environ)
+            if me.rank > 0:
+                sys.exit(joined.follow(me, dist.timeout, f"muster.jobs:{self.command}"))
+            self.leader = joined.Leader(me, dist.timeout)
+        self.sweep = Sweep(Path(self.path))
 
-    def run(self, batch: Sequence[Sequence[str]]) -> list[float]:
+    def run(self, batch: Sequence[Sequence[str]]) -> list[float | None]:
         assert self.sweep
         jobs = [self.make_job(overrides) for overrides in batch]
-        values = [config.read_overrides(overrides) for overrides in batch]
-        folders = self.sweep.assign(
-            [(job.config, own) for job, own in zip(jobs, values, strict=True)]
-        )
+        configs, values = [job.config for job in jobs], map(config.read_overrides, batch)
+        folders = self.sweep.assign(list(zip(configs, values, strict=True)))
         jobs = [
             replace(job, folder=str(folder), in_sweep=True)
             for job, folder in zip(jobs, folders, strict=True)
@@ -73,16 +71,17 @@ class Multirun:
     def make_job(self, overrides: Sequence[str]) -> Job:
         composed = self.compose(tuple(overrides))
         HydraConfig.instance().set_config(composed)  # for ${hydra:...}
-        own = OmegaConf.masked_copy(composed, [key for key in composed if key != "hydra"])
-        OmegaConf.copy_cache(composed, own)
-        return config.make_job(self.command, own, HydraConfig.get(), str(self.path))
+        own = OmegaConf.masked_copy(composed, [str(key) for key in composed if key != "hydra"])
+        OmegaConf.copy_cache(composed, own)  # so that all jobs have one ${now:}
+        return config.make_job(self.command, own, HydraConfig.get(), self.path)  # type: ignore[arg-type]
+
+    def fruitless(self) -> bool:
+        return bool(self.jobs) and all(job.objective() is None for job in self.jobs)
 
     def close(self, status: int) -> int:
         """Prints the table. Returns the sweep's exit status."""
-        statuses = {job.exit_status() for job in self.jobs} - {0}
-        status = status or (
-            0 if not statuses else INTERRUPTED if statuses == {INTERRUPTED} else FAILED
-        )
+        ends = {job.exit_status() for job in self.jobs}
+        status = status or (FAILED if FAILED in ends else max(ends, default=0))
         if self.sweep:
             if self.jobs and not any(job.detached for job in self.jobs):
                 print(f"\n{self.sweep.table()}", flush=True)

@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 from itertools import groupby
 
-from muster.dist import detect, signals
+from muster.dist import signals
 
 from . import allocation, local, submit, worker
 from .job import DistConfig, Job
@@ -20,7 +20,7 @@ def launch_one(job: Job) -> int:
         print(job.summary("Already completed"))
         return 0
     if way in ("single", "join"):
-        return worker.run(job, detect(os.environ, job.dist.joins(os.environ)))
+        return worker.run(job, job.dist.identity(os.environ))
     launch_batch([job])
     return job.exit_status()
 

@@ -46,7 +46,7 @@ class Followed:
         said = self.log.read_bytes()[self.first :][-4000:] if self.log.exists() else b""
         lines = said.decode(errors="replace").strip().splitlines()
         own = [line for line in lines if not line.startswith(("srun:", "slurmstepd"))]
-        if not lines or "CANCELLED" in "".join(lines[-8:]) and "*** JOB" in "".join(lines[-8:]):
+        if not lines or ("CANCELLED" in "".join(lines[-8:]) and "*** JOB" in "".join(lines[-8:])):
             status, cause = "interrupted", f"SLURM job {self.id} was ended before it could save"
         else:
             status, cause = "failed", f"SLURM job {self.id} ended: {(own or lines)[-1]}"

@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from muster.dist.identity import DistError, find_launcher
+from muster.dist.identity import DistError, Identity, detect
 from muster.runs.files import RunError
 from muster.runs.folder import RunFolder
 from muster.runs.owner import live_owner, refuse_if_owned
@@ -72,17 +72,16 @@ class DistConfig:
     def gpus_a_node(self) -> int:
         return int((self.gpus or "0").rpartition(":")[2])
 
-    def joins(self, environ: Mapping[str, str]) -> str:
-        """The launcher whose ranks this process is one of, or `single`."""
-        if self.launcher in ("auto", "slurm"):
-            return find_launcher(environ)
-        return "single" if self.launcher == "local" else self.launcher
+    def identity(self, environ: Mapping[str, str]) -> Identity:
+        """This process's place among the ranks that some launcher has started."""
+        meanings = {"slurm": "auto", "local": "single"}
+        return detect(environ, meanings.get(self.launcher, self.launcher))
 
     def way(self, environ: Mapping[str, str]) -> str:
         """`join`, `single`, `local`, `step` (in an allocation) or `submit`."""
         if self.launcher == "slurm" and self.dry_run:
             return "submit"
-        if self.joins(environ) != "single":
+        if self.identity(environ).launcher != "single":
             return "join"
         if self.launcher == "slurm":
             return "step" if "SLURM_JOB_ID" in environ else "submit"
@@ -129,11 +128,11 @@ class Job:
         status = "completed" if self.detached else self.run.state().get("status")
         return {"completed": 0, "interrupted": INTERRUPTED}.get(status or "", FAILED)
 
-    def objective(self) -> float:
-        """What a sweeper gets: NaN, which it counts as a failed trial, if there is none."""
+    def objective(self) -> float | None:
+        """What a sweeper gets. It takes None for a failed trial."""
         result = self.run.result()
-        value = result.get("metrics", {}).get(self.config["objective"]["metric"])
-        return value if value is not None and result["status"] == "completed" else float("nan")
+        completed = result.get("status") == "completed"
+        return result["metrics"].get(self.config["objective"]["metric"]) if completed else None
 
     def summary(self, outcome: str) -> str:
         metrics = self.run.result().get("metrics", {})

@@ -16,12 +16,15 @@ from .files import read_json, write_json
 LIBRARIES = "muster torch numpy hydra-core omegaconf safetensors pillow pycocotools transformers"
 
 
-def _git(*arguments: str) -> str | None:
+def project() -> Path:
+    """The folder of train.py or evaluate.py. An installed command has only the working folder."""
     script = Path(sys.argv[0]).resolve()
-    # An installed command lies in no project; the folder it is typed in does.
-    project = script.parent if script.name in ("train.py", "evaluate.py") else None
+    return script.parent if script.suffix == ".py" and script.exists() else Path.cwd()
+
+
+def _git(*arguments: str) -> str | None:
     try:
-        done = subprocess.run(["git", *arguments], capture_output=True, cwd=project, check=True)
+        done = subprocess.run(["git", *arguments], capture_output=True, cwd=project(), check=True)
     except (OSError, subprocess.CalledProcessError):
         return None
     return os.fsdecode(done.stdout).strip()
