@@ -19,6 +19,7 @@ from muster import dist
 from muster.runs.files import RunError, read_json, replacing, sync, write_json, writing
 from muster.runs.folder import RunFolder, check_format
 
+from .config import TrainConfig
 from .tensorfile import decode, encode, write_tensors
 
 log = logging.getLogger(__name__)
@@ -63,15 +64,13 @@ class Checkpoint:
         stored = read_json(self.path / "state.json")
         if not stored:
             raise RunError(f"Cannot see {self.path}. FSDP needs a disk that all nodes share.")
-        files = [
-            safe_open(self.path / f"rank{r}.safetensors", "pt") for r in range(stored["shards"])
-        ]
+        names = [f"rank{rank}.safetensors" for rank in range(stored["shards"])]
+        files = [safe_open(self.path / name, "pt") for name in names]
 
         def fetch(kept: list[Any]) -> Tensor:
             key, sharded = kept
-            return combine(
-                key, [file.get_tensor(key) for file in (files if sharded else files[:1])]
-            )
+            holders = files if sharded else files[:1]
+            return combine(key, [file.get_tensor(key) for file in holders])
 
         return {part: decode(stored["state"][part], fetch) for part in parts or stored["state"]}
 
@@ -82,12 +81,28 @@ def published(run: RunFolder) -> list[Path]:
     return sorted(paths, key=lambda path: int(path.name[5:]))
 
 
+def find_checkpoint(run: RunFolder, resume: str | None) -> tuple[Checkpoint | None, dict[str, Any]]:
+    """Where to continue, and the loop's state there. A run's own come before those of `resume`.
+
+    Every rank must call it, and rank 0 decides.
+    """
+    checkpoint, state = None, {}
+    if dist.is_main_process():
+        with dist.long_work("checking checkpoints"):
+            if resume and not published(run) and Path(resume).resolve() != run.path.resolve():
+                adopt(RunFolder(resume), run)
+            if checkpoint := newest(run):
+                state = checkpoint.read("loop")["loop"]
+    return dist.broadcast_object((checkpoint, state))
+
+
 def newest(run: RunFolder) -> Checkpoint | None:
     """The newest checkpoint that is whole. Damaged ones are set aside, and half-written ones go."""
     for leftover in run.checkpoints.glob(".*"):
-        shutil.rmtree(
-            leftover
-        ) if leftover.is_dir() and not leftover.is_symlink() else leftover.unlink()
+        if leftover.is_dir() and not leftover.is_symlink():
+            shutil.rmtree(leftover)
+        else:
+            leftover.unlink()
     damaged: dict[Path, str] = {}
     for path in reversed(published(run)):
         if damage := Checkpoint(path).damage():
@@ -115,11 +130,9 @@ def adopt(source: RunFolder, run: RunFolder) -> None:
             with replacing(copy) as draft:
                 shutil.copyfile(original, draft)
     with writing(run.checkpoints):
-        staging = run.path / ".checkpoints"
+        staging, drafts = run.path / ".checkpoints", shutil.ignore_patterns(".*")
         shutil.rmtree(staging, ignore_errors=True)
-        shutil.copytree(
-            source.checkpoints, staging, symlinks=True, ignore=shutil.ignore_patterns(".*")
-        )
+        shutil.copytree(source.checkpoints, staging, symlinks=True, ignore=drafts)
         shutil.rmtree(run.checkpoints, ignore_errors=True)
         staging.rename(run.checkpoints)
 
@@ -127,10 +140,10 @@ def adopt(source: RunFolder, run: RunFolder) -> None:
 class Checkpointer:
     """Every rank must call `save`. Rank 0 writes; the others add their shards, if they have any."""
 
-    def __init__(self, run: RunFolder, keep: int, sharded: bool, saved_step: int) -> None:
-        self.run, self.keep, self.saved_step = run, keep, saved_step
+    def __init__(self, run: RunFolder, cfg: TrainConfig, saved_step: int) -> None:
+        self.run, self.keep, self.saved_step = run, cfg.keep_checkpoints, saved_step
         self.rank = dist.get_rank()
-        self.shards = dist.get_world_size() if sharded else 1
+        self.shards = dist.get_world_size() if cfg.strategy == "fsdp" else 1
         self.staged: dict[str, Tensor] = {}
         self.thread = ThreadPoolExecutor(1, "checkpoint")
         self.pending: list[Future[None]] = []
@@ -175,6 +188,10 @@ class Checkpointer:
             wait(self.pending)
         self.check()
 
+    def close(self) -> None:
+        """After a failure, a lone rank lets its save land. Others must first tell their peers."""
+        self.thread.shutdown(wait=dist.get_world_size() == 1)
+
     def _path(self, step: int) -> Path:
         return self.run.checkpoints / f"step_{step:08d}"
 
@@ -209,9 +226,8 @@ class Checkpointer:
         (draft / "state.json").write_text(json.dumps(stored))
         sync(draft / "state.json")
         checksums["state.json"] = checksum(draft / "state.json")
-        write_json(
-            draft / "manifest.json", {"format": FORMAT, "step": step, "checksums": checksums}
-        )
+        manifest = {"format": FORMAT, "step": step, "checksums": checksums}
+        write_json(draft / "manifest.json", manifest)
         if self.run.metrics.exists():
             sync(self.run.metrics)
         self.run.check_claim()

@@ -51,12 +51,10 @@ class Buckets:
         self.tally = self.flats[-1][tail : tail + TALLY_SLOTS]
         self.used = self.flats[-1][tail + TALLY_SLOTS :][: len(parameters)]
         self.parameters = parameters
-        self.views = [
-            self.flats[bucket].as_strided(
-                p.shape, torch.empty_like(p, device="meta").stride(), offset
-            )
-            for p, (bucket, offset) in zip(parameters, self.places, strict=True)
-        ]
+        self.views = []
+        for parameter, (bucket, offset) in zip(parameters, self.places, strict=True):
+            strides = torch.empty_like(parameter, device="meta").stride()
+            self.views.append(self.flats[bucket].as_strided(parameter.shape, strides, offset))
 
     def attach(self) -> None:
         for parameter, view in zip(self.parameters, self.views, strict=True):

@@ -1,9 +1,9 @@
-"""The evaluation loop: fixed batches, taken by whichever rank is free, and scored once on rank 0."""
+"""The evaluation loop: fixed batches, taken by whichever rank is free, scored once on rank 0."""
 
 import json
 import logging
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
 from itertools import islice
 from pathlib import Path
@@ -23,7 +23,7 @@ from .loading import load, read_samples, seed_all, to_device
 from .model import build_model
 from .progress import LINE_SECONDS, Progress
 from .strategy import autocast
-from .streams import as_shards, read_shard
+from .streams import as_shards, length_of, read_shard
 from .task import InputError, Metrics, Prediction, Shards, Task
 from .weights import load_into, read_weights
 
@@ -41,6 +41,8 @@ def evaluate(
     weights = read_weights(settings.checkpoint) if settings.checkpoint else None
     if weights and weights.task_state is not None:
         task.load_state_dict(weights.task_state)
+    with dist.main_first():
+        task.download()
     evaluator = Evaluator(task, settings, run, device)
     if not evaluator.sets:
         raise InputError(f"{type(task).__name__} has nothing to evaluate. Give it an eval_data().")
@@ -66,15 +68,11 @@ class Evaluator:
         self.run, self.device, self.main = run, device, dist.is_main_process()
         seed_all(self.seed, "eval data")
         data = task.eval_data()
-        self.sets: dict[str, Any] = (
-            {} if data is None else data if isinstance(data, dict) else {"": data}
-        )
+        named = data if isinstance(data, dict) else {"": data}
+        self.sets: dict[str, Any] = {name: one for name, one in named.items() if one is not None}
 
     def check(self) -> None:
-        lengths = {}
-        for name, data in self.sets.items():
-            shards = as_shards(data)
-            lengths[f"evaluation set {name}".strip()] = len(shards.shards if shards else data)
+        lengths = {f"evaluation set {name}".strip(): length_of(d) for name, d in self.sets.items()}
         dist.require_same("dataset length", lengths)
         if empty := [name for name, length in lengths.items() if not length]:
             raise InputError(f"The {empty[0]} is empty. Check the data.* keys.")
@@ -113,14 +111,13 @@ class Evaluator:
         if self.main and not brief:
             self.run.record_progress(len(done), units)
 
-        def fetch(number: int) -> tuple[int, Any]:
+        def fetch(number: int) -> tuple[int, Iterable[tuple[int, Any]]]:
             unit = todo[number]
             if shards:
                 return unit, self.batches_of(shards, unit)
             chosen = indices[unit * cfg.batch_size : (unit + 1) * cfg.batch_size]
-            return unit, [
-                (len(chosen), self.task.collate(read_samples(data, chosen, self.seed, "eval")))
-            ]
+            samples = read_samples(data, chosen, self.seed, "eval")
+            return unit, [(len(samples), self.task.collate(samples))]
 
         def keep(result: tuple[int, str]) -> None:
             journal.add(*result)
@@ -131,31 +128,39 @@ class Evaluator:
         queue = dist.WorkQueue(len(todo), keep)
         with closing(load(fetch, queue, 0 if shards else cfg.workers, self.device)) as loaded:
             for unit, batches in loaded:
-                predictions: list[Prediction] = []
-                for size, batch in batches:
-                    seed_all(self.seed, "predict", unit, len(predictions), device=self.device)
-                    with autocast(cfg.precision, self.device):
-                        made = self.task.predict(model, to_device(batch, self.device))
-                    if len(made) != size or not all(isinstance(one, dict) for one in made):
-                        raise InputError(
-                            f"predict() must give one dict for each of a batch's {size} samples."
-                        )
-                    predictions += made
-                queue.put((unit, json.dumps(predictions, default=_as_json)))
-                if signals.received:
+                if (predictions := self.predict_unit(model, unit, batches)) is None:
                     queue.cancel()
                     break
+                queue.put((unit, json.dumps(predictions, default=_as_json)))
             queue.close()
         progress.close()
         if self.main and not brief:
             self.run.tick(len(done))
-        *votes, unfinished = dist.meet(
-            "the end of evaluation", numbers=[*signals.ballot(), self.main and len(done) < units]
-        )
+        # The queue is cancelled only on a signal, and then a unit is left undone.
+        ballot = [*signals.ballot(), self.main and len(done) < units]
+        *votes, unfinished = dist.meet("the end of evaluation", numbers=ballot)
         if unfinished and (stop := signals.winner(votes)):
             raise signals.Interrupted(stop)
+        if self.main and not any(text != "[]" for text in done.values()):
+            raise InputError("The evaluation set's shards hold no records. Check the data.* keys.")
         ordered = (one for unit in sorted(done) for one in json.loads(done[unit]))
         return [{"id": index} | one for index, one in enumerate(islice(ordered, cfg.limit))]
+
+    def predict_unit(
+        self, model: nn.Module, unit: int, batches: Iterable[tuple[int, Any]]
+    ) -> list[Prediction] | None:
+        """None if a signal came first."""
+        predictions: list[Prediction] = []
+        for size, batch in batches:
+            if signals.received:
+                return None
+            seed_all(self.seed, "predict", unit, len(predictions), device=self.device)
+            with autocast(self.cfg.precision, self.device):
+                made = self.task.predict(model, to_device(batch, self.device))
+            if len(made) != size or not all(isinstance(one, dict) for one in made):
+                raise InputError(f"predict() must give one dict for each of {size} samples.")
+            predictions += made
+        return predictions
 
     def batches_of(self, data: Shards, shard: int) -> Iterator[tuple[int, Any]]:
         def decode(number: int, record: Any) -> Any:
@@ -169,9 +174,7 @@ class Evaluator:
 
     def score_file(self, path: Path) -> Metrics:
         if len(self.sets) > 1:
-            raise InputError(
-                f"predictions= scores one evaluation set, but there are {list(self.sets)}."
-            )
+            raise InputError(f"predictions= scores one evaluation set, not {list(self.sets)}.")
         (data,), predictions = self.sets.values(), []
         if self.main:
             if not path.exists():
@@ -187,25 +190,26 @@ class Evaluator:
             with dist.long_work("scoring"):
                 if write:
                     with replacing(folder / "predictions.jsonl") as draft, draft.open("w") as file:
-                        file.writelines(
-                            json.dumps(one, default=_as_json) + "\n" for one in predictions
-                        )
+                        for prediction in predictions:
+                            file.write(json.dumps(prediction, default=_as_json) + "\n")
                 folder.mkdir(parents=True, exist_ok=True)
                 seed_all(self.seed, "score", device=self.device)
                 self.task.export(predictions, data, folder)
-                metrics = {k: _as_metric(v) for k, v in self.task.score(predictions, data).items()}
+                for name, value in self.task.score(predictions, data).items():
+                    metrics[name] = _as_metric(name, value)
         return dist.broadcast_object(metrics)
 
 
 def _as_json(value: Any) -> Any:
     if hasattr(value, "tolist"):
         return value.tolist()
-    raise InputError(
-        f"A prediction holds a {type(value).__name__}. Use JSON values, tensors or arrays."
-    )
+    kind = type(value).__name__
+    raise InputError(f"A prediction holds a {kind}. Use JSON values, tensors or arrays.")
 
 
-def _as_metric(value: Any) -> float | None:
+def _as_metric(name: str, value: Any) -> float | None:
     """JSON has no NaN, and no undefined value may pass for the best."""
-    value = value.item() if hasattr(value, "item") else value
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if not isinstance(value, int | float | None):
+        raise InputError(f"score() gave a {type(value).__name__} for {name}. Give one number.")
     return value if value is not None and math.isfinite(value) else None

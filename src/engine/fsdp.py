@@ -32,7 +32,10 @@ class Sharded(Strategy):
         self.outline = _copy_with(self.model, empty)
         mesh = init_device_mesh(self.device.type, (self.world_size,))
         for module in [*self.task.blocks(self.model), self.loss]:
-            fully_shard(module, mesh=mesh)  # type: ignore[call-overload]
+            root = fully_shard(module, mesh=mesh)  # type: ignore[call-overload]
+        # Else ranks whose samples use different parameters would exchange different sizes.
+        if hasattr(root, "set_reduce_scatter_unused_params"):  # Older versions of torch lack it.
+            root.set_reduce_scatter_unused_params(True)
 
     def split(self, size: int) -> list[range]:
         """Every forward pass is a collective, so each rank makes as many as the busiest."""
@@ -51,10 +54,8 @@ class Sharded(Strategy):
         self.watch.lap("wait")
         count = divisor(tally)
         gradients: list[Any] = [p.grad for p in self.model.parameters() if p.grad is not None]
-        # FSDP has averaged over the ranks.
-        torch._foreach_mul_(
-            [gradient.to_local() for gradient in gradients], self.world_size / count
-        )
+        local = [gradient.to_local() for gradient in gradients]
+        torch._foreach_mul_(local, self.world_size / count)  # FSDP has averaged over the ranks.
         return tally[1:] / count
 
     @torch.no_grad()
@@ -73,13 +74,10 @@ class Sharded(Strategy):
         parameters: dict[str, Any] = dict(self.model.named_parameters())
 
         def own_rows(key: str, pieces: list[Tensor]) -> Tensor:
-            like = next(
-                (parameters[part] for part in key.split("/")[1:] if part in parameters), None
-            )
-            if like is None or not pieces[0].ndim:
+            owners = [parameters[part] for part in key.split("/")[1:] if part in parameters]
+            if not owners or not pieces[0].ndim or key.startswith("loop/"):
                 return checkpoints.join_pieces(key, pieces)
-            if (sum(map(len, pieces)), *pieces[0].shape[1:]) != like.shape:
-                return checkpoints.join_pieces(key, pieces)
+            like = owners[0]
             start, rows = self.rank * -(-len(like) // self.world_size), []
             stop = start + len(like.to_local())
             for piece in pieces:

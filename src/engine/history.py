@@ -57,6 +57,9 @@ class History:
                 f"{list(metrics)}. Name one of them, and run the command again."
             )
 
-    def close(self, ok: bool) -> None:
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, error: object, *_: object) -> None:
         if self.loggers:
-            self.loggers.close(ok)
+            self.loggers.close(ok=error is None)

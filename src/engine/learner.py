@@ -1,17 +1,18 @@
 """Everything that a step changes, and so everything that a checkpoint holds."""
 
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from .loading import seed_of, seed_torch
 from .model import matching
 from .strategy import Strategy
+from .task import InputError
 from .weights import load_into, split_state
 
 # These follow the machine of the moment, not the checkpoint.
@@ -20,32 +21,38 @@ _NOT_RESTORED = ("params", "fused", "foreach", "capturable")
 
 def parameter_groups(strategy: Strategy) -> list[dict[str, Any]]:
     """The task's groups, divided further by `train.groups`, of which the first match wins."""
-    rules = strategy.cfg.groups
+    rules = [{}, *strategy.cfg.groups]
     rule_of: dict[nn.Parameter, int] = {}
-    for number, rule in reversed(list(enumerate(rules))):
-        rule_of |= dict.fromkeys(matching(strategy.model, rule["match"], "train.groups"), number)
+    for number, rule in enumerate(rules[1:], 1):
+        for parameter in matching(strategy.model, rule["match"], "train.groups"):
+            rule_of.setdefault(parameter, number)
     groups = []
     for group in strategy.task.parameter_groups(strategy.model):
         trained = [parameter for parameter in group["params"] if parameter.requires_grad]
-        for number, rule in [(None, {}), *enumerate(rules)]:  # type: ignore[assignment]
-            if members := [p for p in trained if rule_of.get(p) == number]:
+        for number, rule in enumerate(rules):
+            if members := [p for p in trained if rule_of.get(p, 0) == number]:
                 options = {key: value for key, value in rule.items() if key != "match"}
                 groups.append(group | options | {"params": members})
     return groups
+
+
+def can_fuse(make_optimizer: Callable[..., Optimizer], parameters: Iterable[Tensor]) -> bool:
+    """Only Adam: fused SGD fails on a parameter whose first gradient comes late."""
+    options = inspect.signature(make_optimizer).parameters
+    adam = {"amsgrad", "fused", "foreach"} <= options.keys()
+    unset = adam and options["fused"].default is options["foreach"].default is None
+    return unset and all(parameter.is_floating_point() for parameter in parameters)
 
 
 class Learner:
     def __init__(self, strategy: Strategy, make_optimizer: Callable[..., Optimizer]) -> None:
         self.strategy, self.model, self.cfg = strategy, strategy.model, strategy.cfg
         self.trained = {name: p for name, p in self.model.named_parameters() if p.requires_grad}
-        options = inspect.signature(make_optimizer).parameters
-        unset = all(
-            name in options and options[name].default is None for name in ("fused", "foreach")
-        )
-        fused = unset and all(p.is_floating_point() for p in self.trained.values())
-        self.optimizer = make_optimizer(
-            parameter_groups(strategy), **({"fused": True} if fused else {})
-        )
+        fused = {"fused": True} if can_fuse(make_optimizer, self.trained.values()) else {}
+        self.optimizer = make_optimizer(parameter_groups(strategy), **fused)
+        known = {"match", *self.optimizer.defaults}
+        if unknown := [key for rule in self.cfg.groups for key in rule if key not in known]:
+            raise InputError(f"train.groups sets {unknown[0]}. Use one of {sorted(known)}.")
         self.peak_rates = [group["lr"] for group in self.optimizer.param_groups]
         self.average = {}
         if self.cfg.ema is not None:
@@ -79,7 +86,7 @@ class Learner:
             self._assign(live)
 
     @torch.no_grad()
-    def _assign(self, values: dict[str, torch.Tensor]) -> None:
+    def _assign(self, values: dict[str, Tensor]) -> None:
         for name, value in values.items():
             self.trained[name].copy_(value)
 
@@ -92,23 +99,33 @@ class Learner:
         optimizer, names = self.optimizer.state_dict(), self._optimized_names()
         return {
             "model": changing,
-            "has_frozen": bool(frozen),
+            "frozen": list(frozen),
             "optimizer": {
                 "state": {name: optimizer["state"].get(i, {}) for i, name in enumerate(names)},
                 "groups": optimizer["param_groups"],
             },
             "scaler": self.strategy.scaler.state_dict(),
             "ema": self.average,
-            "task": self.strategy.task.state_dict(),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         load_into(self.model, split_state(self.model)[1] | state["model"], "The checkpoint")
-        slots, groups = state["optimizer"]["state"], self.optimizer.state_dict()["param_groups"]
+        groups = self.optimizer.state_dict()["param_groups"]
         for group, saved in zip(groups, state["optimizer"]["groups"], strict=True):
             group.update({key: value for key, value in saved.items() if key not in _NOT_RESTORED})
-        by_index = {i: slots[name] for i, name in enumerate(self._optimized_names()) if slots[name]}
+        by_index = {
+            index: {key: _laid_out(value, self.trained[name]) for key, value in slots.items()}
+            for index, name in enumerate(self._optimized_names())
+            if (slots := state["optimizer"]["state"][name])
+        }
         self.optimizer.load_state_dict({"state": by_index, "param_groups": groups})
         self.strategy.scaler.load_state_dict(state["scaler"])
         for name, value in state["ema"].items():
             self.average[name].copy_(value)
+
+
+def _laid_out(value: Any, like: Tensor) -> Any:
+    """Files are contiguous, but a fused optimizer needs its state in the parameter's layout."""
+    if like.is_contiguous() or getattr(value, "shape", None) != like.shape:
+        return value
+    return torch.empty_like(like, dtype=value.dtype).copy_(value)

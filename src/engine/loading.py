@@ -1,6 +1,7 @@
 """From indices to batches on the device, with random draws that depend on the seed alone."""
 
 import copy
+import dataclasses
 import hashlib
 import random
 import signal
@@ -48,11 +49,18 @@ def to_device(batch: Any, device: torch.device) -> Any:
         return batch
     if isinstance(batch, torch.Tensor):
         # Only a copy from pinned memory leaves the host free to run ahead.
-        return (batch.pin_memory() if batch.is_cpu else batch).to(device, non_blocking=True)
+        pin = batch.is_cpu and device.type == "cuda" and not batch.is_sparse
+        return (batch.pin_memory() if pin else batch).to(device, non_blocking=True)
     if isinstance(batch, MutableMapping):
         moved = copy.copy(batch)
         moved.update({key: to_device(value, device) for key, value in batch.items()})
         return moved
+    if hasattr(batch, "to"):
+        return batch.to(device)
+    if dataclasses.is_dataclass(batch) and not isinstance(batch, type):
+        record = copy.copy(batch)
+        vars(record).update(to_device(vars(batch), device))
+        return record
     if isinstance(batch, list | tuple):
         items = [to_device(item, device) for item in batch]
         return batch._make(items) if hasattr(batch, "_make") else type(batch)(items)
@@ -108,3 +116,5 @@ def _as_is(item: Any) -> Any:
 
 def _start_worker(worker: int) -> None:
     signals.die_with_parent()
+    # The engine divides the work. A dataset that took only "its worker's" part would lose the rest.
+    torch.utils.data._utils.worker._worker_info = None

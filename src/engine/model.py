@@ -1,8 +1,10 @@
 """From the task's model to one that is ready to train or evaluate."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from fnmatch import fnmatchcase
 from functools import partial
+from typing import Any
 
 import torch
 import torch.distributed as td
@@ -10,9 +12,12 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from muster import dist
+from muster.runs.folder import RunFolder
 
+from .config import TrainConfig
 from .loading import seed_all
 from .task import InputError, Task
+from .weights import load_into, read_weights, save_weights, split_state
 
 
 def build_model(
@@ -30,6 +35,24 @@ def build_model(
                 td.broadcast(on_device, 0)
             value.copy_(on_device)
     return model
+
+
+def prepare_to_train(
+    model: nn.Module, task: Task, cfg: TrainConfig, run: RunFolder, resuming: bool
+) -> None:
+    """Frozen parameters are stored once, here, so that checkpoints need not hold them."""
+    freeze(model.train(), cfg.freeze)
+    changing, frozen = split_state(model)
+    if cfg.init_from and not resuming:
+        load_into(model, read_weights(cfg.init_from).tensors, cfg.init_from, strict=False)
+    if frozen and resuming:
+        stored = read_weights(run.frozen_source()).tensors
+        stored = {name: value for name, value in stored.items() if name in frozen}
+        load_into(model, changing | stored, run.frozen)
+    elif frozen:
+        save_weights(run.frozen, frozen, {})
+    if cfg.activation_checkpointing:
+        recompute_activations(task.blocks(model))
 
 
 def matching(model: nn.Module, pattern: str, key: str) -> list[nn.Parameter]:
@@ -52,8 +75,22 @@ def freeze(model: nn.Module, patterns: list[str]) -> None:
 def recompute_activations(blocks: list[nn.Module]) -> None:
     """Patches `forward` rather than wrapping, so that the model's keys stay its own."""
     if not blocks:
-        raise InputError(
-            "train.activation_checkpointing found no layers. Define the task's blocks()."
-        )
+        raise InputError("Activation checkpointing found no layers. Define the task's blocks().")
     for block in blocks:
-        block.forward = partial(checkpoint, block.forward, use_reentrant=False)  # type: ignore[method-assign]
+        options: dict[str, Any] = {"use_reentrant": False}
+        if any(getattr(module, "track_running_stats", False) for module in block.modules()):
+            options["context_fn"] = lambda block=block: (nullcontext(), _spare_buffers(block))
+        block.forward = partial(checkpoint, block.forward, **options)  # type: ignore[method-assign]
+
+
+@contextmanager
+def _spare_buffers(block: nn.Module) -> Iterator[None]:
+    """The second forward pass works on copies, or BatchNorm would count each batch twice."""
+    kept = [(m, *named) for m in block.modules() for named in m.named_buffers(recurse=False)]
+    for module, name, buffer in kept:
+        setattr(module, name, buffer.clone())
+    try:
+        yield
+    finally:
+        for module, name, buffer in kept:
+            setattr(module, name, buffer)

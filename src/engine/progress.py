@@ -4,9 +4,11 @@ import logging
 import signal
 import sys
 import time
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, TypeVar
 
+import torch
 from tqdm import tqdm
 
 from muster import dist
@@ -14,16 +16,19 @@ from muster.dist import signals
 from muster.runs.folder import RunFolder
 
 log = logging.getLogger(__name__)
+T = TypeVar("T")
 
 LINE_SECONDS = 5.0  # between plain lines, and between updates of result.json
 VOTE_SECONDS = 0.25
 MOST_STEPS_UNVOTED = 10
+MOST_SHOWN = 12  # metrics in a line
 
 
 def describe(values: Mapping[str, Any]) -> str:
-    return "  ".join(
-        f"{k} {v:.4g}" if isinstance(v, float) else f"{k} {v}" for k, v in values.items()
-    )
+    texts = {key: f"{v:.4g}" if isinstance(v, float) else v for key, v in values.items()}
+    shown = [f"{key} {text}" for key, text in texts.items()][:MOST_SHOWN]
+    rest = len(values) - len(shown)
+    return "  ".join([*shown, f"and {rest} more"] if rest else shown)
 
 
 class Progress:
@@ -34,10 +39,8 @@ class Progress:
         self.shown = dist.is_main_process()
         self.bar = None
         if self.shown and sys.stdout.isatty() and sys.stderr.isatty():
-            options: dict[str, Any] = {"leave": False, "delay": 1} if brief else {}
-            self.bar = tqdm(
-                desc=name, unit=unit, initial=done, total=total, dynamic_ncols=True, **options
-            )
+            options: dict[str, Any] = {"dynamic_ncols": True, "leave": not brief, "delay": brief}
+            self.bar = tqdm(None, name, total, unit=unit, initial=done, **options)
         self.started = time.monotonic()
         self.next_line = self.started + (LINE_SECONDS if brief else 0)
 
@@ -50,12 +53,8 @@ class Progress:
             self.next_line = now + LINE_SECONDS
             rate = (done - self.first) / (now - self.started)
             eta = tqdm.format_interval((self.total - done) / rate)
-            parts = (
-                f"{self.name} {self.unit} {done}/{self.total}",
-                describe(values),
-                f"{rate:.3g} {self.unit}/s",
-            )
-            log.info("  ".join(filter(None, parts)) + f"  ETA {eta}")
+            where = f"{self.name} {self.unit} {done}/{self.total}  {describe(values)}".strip()
+            log.info(f"{where}  {rate:.3g} {self.unit}/s  ETA {eta}")
 
     def close(self) -> None:
         if self.bar is not None:
@@ -104,7 +103,20 @@ class Pulse:
     def report(self, step: int) -> None:
         ranks = dist.all_gather(self.watch.seconds)
         if self.main:
-            self.run.tick(
-                step, seconds={key: [round(r[key], 3) for r in ranks] for key in ranks[0]}
-            )
+            seconds = {key: [round(rank[key], 3) for rank in ranks] for key in ranks[0]}
+            self.run.tick(step, seconds=seconds)
         self.watch.lap("save")
+
+
+def profiled(steps: Iterator[T], folder: Path) -> Iterator[T]:
+    """Passes `steps` on, and writes a trace of the fifth to the ninth."""
+    folder.mkdir(parents=True, exist_ok=True)
+    trace = str(folder / f"rank{dist.get_rank()}.json")
+    with torch.profiler.profile(
+        schedule=torch.profiler.schedule(wait=2, warmup=2, active=5, repeat=1),
+        on_trace_ready=lambda profile: profile.export_chrome_trace(trace),
+        record_shapes=True,
+    ) as profiler:
+        for step in steps:
+            yield step
+            profiler.step()

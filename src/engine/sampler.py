@@ -44,9 +44,8 @@ class Sampler:
 
     def __init__(self, task: Task, data: Any, cfg: TrainConfig, seed: int, split: Split) -> None:
         self.task, self.data, self.cfg, self.seed, self.split = task, data, cfg, seed, split
-        self.steps_per_epoch = (
-            len(data) + (0 if cfg.drop_last else cfg.batch_size - 1)
-        ) // cfg.batch_size
+        full, rest = divmod(len(data), cfg.batch_size)
+        self.steps_per_epoch = full + bool(rest and not cfg.drop_last)
         if not self.steps_per_epoch:
             raise InputError(
                 f"The training set has {len(data)} samples, too few for one step. Check the "
@@ -64,11 +63,9 @@ class Sampler:
             self.epoch, self.order = epoch, shuffler.permutation(len(self.data))
         size = self.cfg.batch_size
         indices = self.order[batch * size : (batch + 1) * size].tolist()
-        micro_batches = []
+        micro_batches, filler = [], indices[: min(2, self.cfg.micro_batch_size or 2)]
         for part in self.split(len(indices)):
-            chosen = (
-                indices[part.start : part.stop] or indices[: min(2, self.cfg.micro_batch_size or 2)]
-            )
+            chosen = indices[part.start : part.stop] or filler
             samples = read_samples(self.data, chosen, self.seed, "train", epoch)
             micro_batches.append(MicroBatch(part.start, self.task.collate(samples), not part))
         return Share(len(indices), micro_batches)

@@ -132,9 +132,7 @@ class Strategy:
             with dist.waiting("the exchange of buffers"):
                 td.broadcast(flat, 0)
             pieces = flat.split([buffer.numel() for buffer in buffers])
-            torch._foreach_copy_(
-                buffers, [p.view_as(b) for p, b in zip(pieces, buffers, strict=True)]
-            )
+            torch._foreach_copy_(buffers, list(map(Tensor.view_as, pieces, buffers)))
 
 
 def divisor(tally: Tensor) -> Tensor:

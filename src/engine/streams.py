@@ -2,11 +2,11 @@
 
 import logging
 import random
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sized
 from itertools import count
 from typing import Any
 
-from torch.utils.data import IterableDataset
+from torch.utils.data import DataLoader, IterableDataset
 
 from muster import dist
 
@@ -24,9 +24,20 @@ def as_shards(data: Any) -> Shards | None:
     """A plain iterable is a single shard. None for a dataset that can be indexed."""
     if isinstance(data, Shards):
         return data
+    if isinstance(data, DataLoader) or not isinstance(data, Iterable | Sized):
+        raise InputError(
+            f"The task gave a {type(data).__name__} for a dataset. Give something with __len__ "
+            "and __getitem__, an iterable of samples, or Shards; the engine makes the batches."
+        )
     if isinstance(data, IterableDataset) or not hasattr(data, "__getitem__"):
         return Shards([data], iter)
     return None
+
+
+def length_of(data: Any) -> int:
+    """In samples, or for a stream in shards."""
+    shards = as_shards(data)
+    return len(shards.shards if shards else data)
 
 
 def read_shard(data: Shards, shard: int, *key: object) -> Iterator[tuple[int, Any]]:
@@ -92,7 +103,8 @@ class Stream:
             first_place = 0
             if empty_passes > 100:
                 raise InputError(
-                    f"The shards hold no records for rank {self.rank}. Check the data."
+                    f"The stream has no records for rank {self.rank}. Check the data.* keys, and "
+                    "give an object that can be read again and again, not a generator."
                 )
 
     def fetch(self, done: int) -> Share:

@@ -64,6 +64,9 @@ class Task:
 
     # The rest is optional.
 
+    def download(self) -> None:
+        """Runs on rank 0 with no time limit, then on the others, before any dataset is built."""
+
     def build_model(self, make: Callable[..., nn.Module]) -> nn.Module:
         """`make` builds the config's `model`, and takes further keyword arguments."""
         return make()
@@ -85,9 +88,11 @@ class Task:
         """The units of sharding and of activation checkpointing: the stacks' layers."""
         from torch import nn
 
-        if isinstance(model, nn.ModuleList | nn.Sequential):
-            return [layer for layer in model if list(layer.parameters())]
-        return [block for child in model.children() for block in Task.blocks(self, child)]
+        stack, found = isinstance(model, nn.ModuleList | nn.Sequential), []
+        for child in model.children():
+            layer = stack and type(child).forward is not nn.Module.forward
+            found += [child] if layer else Task.blocks(self, child)
+        return [block for block in dict.fromkeys(found) if list(block.parameters())]
 
     def state_dict(self) -> dict[str, Any]:
         """JSON values and tensors, kept with checkpoints and with the final weights."""

@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing
+from contextlib import closing
 from itertools import repeat
 from typing import Any
 
@@ -16,8 +16,7 @@ from muster.dist.signals import Interrupted
 from muster.runs.folder import RunFolder
 from muster.runs.loggers import Loggers
 
-from . import checkpoints
-from .checkpoints import Checkpoint, Checkpointer, NotFinite
+from .checkpoints import Checkpointer, NotFinite, find_checkpoint
 from .config import TrainConfig, TrainSettings
 from .ddp import DataParallel
 from .evaluate import Evaluator
@@ -25,20 +24,20 @@ from .history import History, Row
 from .learner import Learner
 from .loading import load, seed_all
 from .meters import count_parameters
-from .model import build_model, freeze, recompute_activations
-from .progress import Progress, Pulse, Stopwatch, describe
+from .model import build_model, prepare_to_train
+from .progress import Progress, Pulse, Stopwatch, describe, profiled
 from .sampler import Sampler, Share
 from .schedules import rate_factor
 from .strategy import Strategy
-from .streams import Stream, as_shards
-from .task import Metrics, Task
-from .weights import load_into, read_weights, save_weights, split_state
+from .streams import Stream, as_shards, length_of
+from .task import InputError, Metrics, Task
+from .weights import save_weights
 
 log = logging.getLogger(__name__)
 
 
 def due(step: int, every: int | None) -> bool:
-    return bool(every) and step % (every or 1) == 0
+    return step % every == 0 if every else False
 
 
 def pick_strategy(cfg: TrainConfig) -> type[Strategy]:
@@ -65,158 +64,113 @@ class Trainer:
         device: torch.device,
     ) -> None:
         self.task, self.settings, self.run, self.device = task, settings, run, device
-        self.cfg = cfg = settings.train
-        self.watch = Stopwatch()
-        saved, state = self.find_checkpoint()
-        if saved:
-            task.load_state_dict(state["task"])
-        self.step: int = state.get("step", 0)
-        self.position: Any = None
-        # A step is saved before it is evaluated, so a checkpoint carries the row that is still due.
-        self.row: Row | None = state.get("row")
-        self.evaluating: bool = state.get("evaluating", False)
+        self.cfg, self.watch = settings.train, Stopwatch()
+        cfg, seed = settings.train, settings.seed
 
-        seed_all(settings.seed, "data")
+        checkpoint, saved = find_checkpoint(run, settings.resume)
+        if checkpoint:
+            task.load_state_dict(saved["task"])
+        self.step: int = saved.get("step", 0)
+        self.position: Any = None  # in a stream
+        # A step is saved before it is evaluated, so a checkpoint carries the row that is still due.
+        self.row: Row | None = saved.get("row")
+        self.evaluating: bool = saved.get("evaluating", False)
+
+        with dist.main_first():
+            task.download()
+        seed_all(seed, "data")
         data = task.train_data()
-        shards = as_shards(data)
-        dist.require_same(
-            "dataset length", {"training set": len(shards.shards if shards else data)}
-        )
+        self.length = length_of(data)
+        dist.require_same("dataset length", {"training set": self.length})
+        if saved.get("length", self.length) != self.length:
+            raise InputError(
+                f"The training set's length was {saved['length']} and is now {self.length}. "
+                "Restore the data, or start a new run from these weights with train.init_from."
+            )
         task.check(data)
         self.evaluator = Evaluator(task, settings, run, device)
         self.evaluator.check()
 
-        model = self.prepare_model(make_model, resuming=saved is not None)
-        self.strategy = pick_strategy(cfg)(task, model, cfg, settings.seed, device, self.watch)
+        model = build_model(task, make_model, seed, device)
+        prepare_to_train(model, task, cfg, run, resuming=checkpoint is not None)
+        self.strategy = pick_strategy(cfg)(task, model, cfg, seed, device, self.watch)
         self.learner = Learner(self.strategy, make_optimizer)
-        if saved:
-            self.learner.load_state_dict(self.strategy.read(saved))
-        sampling = cfg, settings.seed, self.strategy.split
-        self.source = (
-            Stream(task, shards, *sampling, self.step, state.get("positions"))
-            if shards
-            else Sampler(task, data, *sampling)
-        )
+        if checkpoint:
+            self.learner.load_state_dict(self.strategy.read(checkpoint))
+
+        self.source: Sampler | Stream
+        if shards := as_shards(data):
+            start = self.step, saved.get("positions")
+            self.source = Stream(task, shards, cfg, seed, self.strategy.split, *start)
+        else:
+            self.source = Sampler(task, data, cfg, seed, self.strategy.split)
         self.max_steps = self.source.max_steps
-        self.checkpointer = Checkpointer(
-            run, cfg.keep_checkpoints, cfg.strategy == "fsdp", self.step
-        )
+        self.checkpointer = Checkpointer(run, cfg, self.step)
         self.history = History(run, settings.objective, self.step, make_loggers)
 
         log.info(f"Training {count_parameters(model):,} parameters for {self.max_steps} steps")
-        if saved:
+        if checkpoint:
             log.info(f"Continuing from step {self.step}")
-            if state["max_steps"] != self.max_steps:
-                log.info(
-                    f"The schedule is stretched from {state['max_steps']} to {self.max_steps} steps from here on"
-                )
+        if (planned := saved.get("max_steps", self.max_steps)) != self.max_steps:
+            log.info(f"The schedule is stretched from {planned} to {self.max_steps} steps")
         if dist.is_main_process():
             run.record_progress(self.step, self.max_steps)
-
-    def find_checkpoint(self) -> tuple[Checkpoint | None, dict[str, Any]]:
-        """Rank 0 decides. A run's own checkpoints come before those of `resume`."""
-        saved, state = None, {}
-        if dist.is_main_process():
-            with dist.long_work("checking checkpoints"):
-                source = RunFolder(self.settings.resume or self.run.path)
-                if (
-                    not checkpoints.published(self.run)
-                    and source.path.resolve() != self.run.path.resolve()
-                ):
-                    checkpoints.adopt(source, self.run)
-                if saved := checkpoints.newest(self.run):
-                    state = saved.read(
-                        "task", "step", "max_steps", "row", "evaluating", "positions"
-                    )
-        return dist.broadcast_object((saved, state))
-
-    def prepare_model(self, make_model: Callable[..., nn.Module], resuming: bool) -> nn.Module:
-        model = build_model(self.task, make_model, self.settings.seed, self.device).train()
-        freeze(model, self.cfg.freeze)
-        if self.cfg.init_from and not resuming:
-            load_into(
-                model, read_weights(self.cfg.init_from).tensors, self.cfg.init_from, strict=False
-            )
-        changing, frozen = split_state(model)
-        if frozen and resuming:
-            stored = read_weights(self.run.frozen_source()).tensors
-            load_into(
-                model, changing | {k: v for k, v in stored.items() if k in frozen}, self.run.frozen
-            )
-        elif frozen:
-            save_weights(self.run.frozen, frozen, {})
-        if self.cfg.activation_checkpointing:
-            recompute_activations(self.task.blocks(model))
-        return model
+        self.pulse = Pulse(run, self.watch, self.step)
+        self.progress = Progress("train", "step", self.step, self.max_steps)
 
     def train(self) -> Metrics:
         """Raises `Interrupted`, with everything saved, if a rank gets a signal."""
-        cfg, ok = self.cfg, False
-        self.pulse = Pulse(self.run, self.watch, self.step)
-        self.progress = Progress("train", "step", self.step, self.max_steps)
-        steps = repeat(0, self.max_steps) if cfg.overfit else range(self.step, self.max_steps)
-        try:
-            with ExitStack() as stack:
-                stack.callback(self.progress.close)
-                stack.enter_context(torch.autograd.set_detect_anomaly(cfg.detect_anomaly))
-                shares = stack.enter_context(
-                    closing(load(self.source.fetch, steps, cfg.workers, self.device))
-                )
-                profiler = stack.enter_context(self.profiler()) if cfg.profile else None
-                try:
-                    self.loop(shares, profiler)
-                except Interrupted as interrupted:
-                    self.wind_up()
-                    log.info(f"Saved step {self.step}")
-                    raise interrupted from None
+        cfg, steps = self.cfg, range(self.step, self.max_steps)
+        loader = load(self.source.fetch, steps, cfg.workers, self.device)
+        shares: Iterator[Share] = repeat(self.source.fetch(0)) if cfg.overfit else loader
+        if cfg.profile:
+            shares = profiled(shares, self.run.path / "profile")
+        with self.history, closing(self.checkpointer), closing(loader), closing(self.progress):
+            try:
+                with torch.autograd.set_detect_anomaly(cfg.detect_anomaly):
+                    self.loop(shares)
+            except Interrupted:
+                self.wind_up()
+                log.info(f"Saved step {self.step}")
+                raise
             self.wind_up()
             with self.learner.averaged():
-                save_weights(
-                    self.run.weights, self.learner.model.state_dict(), self.task.state_dict()
-                )
+                weights = self.learner.model.state_dict()
+                save_weights(self.run.weights, weights, self.task.state_dict())
             if dist.is_main_process():
                 self.run.frozen.unlink(missing_ok=True)
-            ok = True
-            return self.history.metrics
-        finally:
-            self.history.close(ok)
+        return self.history.metrics
 
-    def loop(self, shares: Iterator[Share], profiler: Any) -> None:
-        cfg, losses = self.cfg, []
+    def loop(self, shares: Iterator[Share]) -> None:
+        cfg, schedule, losses = self.cfg, self.settings.schedule, []
         self.watch.lap(None)
         if self.row and self.row["step"] > self.history.last_step:
             self.conclude_step()
         self.keep_best()
         while self.step < self.max_steps and not self.out_of_patience():
             dist.set_step(self.step, stepping=True)
-            share = next(shares)
-            self.position = share.position
+            size, micro_batches, self.position = next(shares)
             self.watch.lap("data")
 
-            losses.append(self.strategy.backward(self.step, share.size, share.micro_batches))
-            self.learner.update(
-                self.step, rate_factor(self.settings.schedule, self.step, self.max_steps)
-            )
+            losses.append(self.strategy.backward(self.step, size, micro_batches))
+            self.learner.update(self.step, rate_factor(schedule, self.step, self.max_steps))
             self.step += 1
             self.watch.lap("compute")
-            if profiler:
-                profiler.step()
 
-            stop = self.pulse.beat(self.step)
-            self.evaluating = self.step == self.max_steps or due(self.step, cfg.eval_every)
-            logging_ = self.evaluating or due(self.step, cfg.log_every)
-            saving = self.step == self.max_steps or due(self.step, cfg.checkpoint_every)
-            self.row = None
-            if logging_ or saving or stop:  # Only here does the host wait for the device.
+            stop, last = self.pulse.beat(self.step), self.step == self.max_steps
+            self.evaluating = last or due(self.step, cfg.eval_every)
+            logged = self.evaluating or due(self.step, cfg.log_every)
+            saving = last or due(self.step, cfg.checkpoint_every)
+            if logged or saving or stop:  # Only here does the host wait for the device.
                 row = self.make_row(losses)
-                self.row = row if logging_ else None
                 losses.clear()
                 self.checkpointer.check()
+            self.row = row if logged else None
             dist.set_step(self.step)
             self.progress.show(self.step, self.row and {"loss": self.row["train/loss"]})
             if saving:
                 self.save()
-            if self.row and not (stop and self.evaluating):
+            if logged and not (stop and self.evaluating):
                 self.conclude_step()
             if stop:
                 raise Interrupted(stop)
@@ -227,6 +181,7 @@ class Trainer:
         self.watch.lap("compute")
         for step, (loss, *_) in enumerate(values, self.step - len(values) + 1):
             if not math.isfinite(loss):
+                self.checkpointer.wait()
                 raise NotFinite(f"The loss is not finite ({loss}) at step {step}")
         names = ["loss", *(self.strategy.terms or [])]
         row = {f"train/{name}": value for name, value in zip(names, values[-1], strict=False)}
@@ -234,7 +189,7 @@ class Trainer:
 
     def conclude_step(self) -> None:
         """Evaluates if that is due, and writes the step's row."""
-        metrics: Metrics = {}
+        row = dict(self.row or {})
         if self.evaluating and self.evaluator.sets:
             with self.learner.averaged():
                 metrics = self.evaluator.evaluate(self.strategy.whole_model())
@@ -243,9 +198,8 @@ class Trainer:
             log.info(f"eval step {self.step}  {describe(metrics)}")
             if dist.is_main_process():
                 self.run.update(step=self.step, metrics=metrics)
-        self.history.add(
-            (self.row or {}) | {f"eval/{key}": value for key, value in metrics.items()}
-        )
+            row |= {f"eval/{key}": value for key, value in metrics.items()}
+        self.history.add(row)
         self.keep_best()
         self.watch.lap("save")
 
@@ -260,28 +214,22 @@ class Trainer:
         return spent
 
     def save(self) -> None:
-        if self.checkpointer.saved_step != self.step:
-            loop = {
-                "step": self.step,
-                "max_steps": self.max_steps,
-                "row": self.row,
-                "evaluating": self.evaluating,
-                "positions": self.position and dist.all_gather(self.position),
-            }
-            self.checkpointer.save(self.step, loop | self.learner.state_dict())
-            self.watch.lap("save")
+        if self.checkpointer.saved_step == self.step:
+            return
+        loop = {
+            "step": self.step,
+            "max_steps": self.max_steps,
+            "length": self.length,
+            "positions": self.position and dist.all_gather(self.position),
+            "row": self.row,
+            "evaluating": self.evaluating,
+            "task": self.task.state_dict(),
+        }
+        self.checkpointer.save(self.step, {"loop": loop} | self.learner.state_dict())
+        self.watch.lap("save")
 
     def wind_up(self) -> None:
         self.save()
         self.checkpointer.wait()
         self.watch.lap("save")
         self.pulse.report(self.step)
-
-    def profiler(self) -> torch.profiler.profile:
-        trace = self.run.path / "profile" / f"rank{dist.get_rank()}.json"
-        trace.parent.mkdir(parents=True, exist_ok=True)
-        return torch.profiler.profile(
-            schedule=torch.profiler.schedule(wait=2, warmup=2, active=5, repeat=1),
-            on_trace_ready=lambda profile: profile.export_chrome_trace(str(trace)),
-            record_shapes=True,
-        )

@@ -2,9 +2,9 @@
 
 import json
 import logging
-import pickle
 from collections.abc import Mapping
 from pathlib import Path
+from pickle import UnpicklingError
 from typing import Any, NamedTuple
 
 import torch
@@ -22,6 +22,10 @@ from .task import InputError
 from .tensorfile import decode, encode, write_tensors
 
 log = logging.getLogger(__name__)
+
+# What safetensors and torch.load raise on a file that is cut off, or is something else.
+_UNREADABLE = SafetensorError, UnpicklingError, RuntimeError, EOFError, OSError
+_NO_STATE_DICT = ValueError, LookupError, AttributeError
 
 
 class Weights(NamedTuple):
@@ -70,53 +74,49 @@ def _read(path: Path) -> Weights:
     if (path / "manifest.json").exists() or (path / "state.json").exists():
         return _read_checkpoint(Checkpoint(path.resolve()))
     if path.is_dir():
-        run = RunFolder(path)
-        if not run.weights.exists():
-            saved = published(run)
-            remedy = (
-                f"Finish the run, or name a checkpoint: {saved[-1]}" if saved else "Name a run."
-            )
-            raise InputError(f"{path} has no final weights (model.safetensors). {remedy}")
-        path = run.weights
+        path = _final_weights(RunFolder(path))
     if not path.exists():
         raise InputError(f"{path} does not exist. Name a run, a checkpoint or a weights file.")
     try:
-        if path.suffix == ".safetensors":
-            header = (safe_open(path, "pt").metadata() or {}).get("muster.task", "null")
-            state = decode(
-                json.loads(header), lambda t: torch.tensor(t[0], dtype=getattr(torch, t[1]))
-            )
-            return Weights(strip_wrappers(load_file(path)), state, _version(path))
-        tensors = torch.load(path, map_location="cpu", weights_only=True)
-        for key in ("state_dict", "model"):
-            tensors = tensors[key] if isinstance(tensors.get(key), Mapping) else tensors
-        return Weights(strip_wrappers(tensors), None, _version(path))
-    except (
-        SafetensorError,
-        pickle.UnpicklingError,
-        RuntimeError,
-        EOFError,
-        OSError,
-        LookupError,
-        AttributeError,
-    ) as error:
+        return _read_safetensors(path) if path.suffix == ".safetensors" else _read_torch_file(path)
+    except (*_UNREADABLE, *_NO_STATE_DICT) as error:
         raise InputError(
             f"{path} is damaged, or holds more than weights ({type(error).__name__}). Give a "
             ".safetensors file, or a state dict saved by torch.save; no pickled code is run."
         ) from None
 
 
+def _final_weights(run: RunFolder) -> Path:
+    """A run that was made longer still has the weights of its earlier end, which do not count."""
+    if run.weights.exists() and run.result().get("status", "completed") == "completed":
+        return run.weights
+    saved = published(run)
+    remedy = f"Finish the run, or name a checkpoint: {saved[-1]}" if saved else "Name a run."
+    raise InputError(f"{run.path} has no final weights (model.safetensors). {remedy}")
+
+
+def _read_safetensors(path: Path) -> Weights:
+    header = json.loads((safe_open(path, "pt").metadata() or {}).get("muster.task", "null"))
+    task_state = decode(header, lambda kept: torch.tensor(kept[0], dtype=getattr(torch, kept[1])))
+    return Weights(strip_wrappers(load_file(path)), task_state, _version(path))
+
+
+def _read_torch_file(path: Path) -> Weights:
+    tensors = torch.load(path, map_location="cpu", weights_only=True)
+    for key in ("state_dict", "model"):
+        tensors = tensors[key] if isinstance(tensors.get(key), Mapping) else tensors
+    return Weights(strip_wrappers(tensors), None, _version(path))
+
+
 def _read_checkpoint(checkpoint: Checkpoint) -> Weights:
     if damage := checkpoint.damage():
         raise InputError(f"{checkpoint.path} is damaged: {damage}. Name another checkpoint.")
-    state = checkpoint.read("model", "ema", "task", "has_frozen")
-    frozen = (
-        _read(RunFolder(checkpoint.path.parents[1]).frozen_source()).tensors
-        if state["has_frozen"]
-        else {}
-    )
-    tensors = frozen | state["model"] | state["ema"]
-    return Weights(tensors, state["task"], _version(checkpoint.path / "manifest.json"))
+    state = checkpoint.read("model", "ema", "frozen", "loop")
+    tensors = state["model"] | state["ema"]
+    if state["frozen"]:
+        stored = _read(RunFolder(checkpoint.path.parents[1]).frozen_source()).tensors
+        tensors |= {name: stored[name] for name in state["frozen"]}
+    return Weights(tensors, state["loop"]["task"], _version(checkpoint.path / "manifest.json"))
 
 
 def _version(file: Path) -> str:
@@ -135,9 +135,7 @@ def load_into(
         if name in own and getattr(value, "shape", None) == shapes[name]
     }
     loaded = {id(own[name]) for name in fitting}  # One name is enough for a tied weight.
-    missing = [
-        name for name, value in own.items() if isinstance(value, Tensor) and id(value) not in loaded
-    ]
+    missing = [name for name in own if shapes[name] is not None and id(own[name]) not in loaded]
     unused = [name for name in tensors if name not in fitting]
     if missing or unused:
         misfit = (
