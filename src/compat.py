@@ -8,6 +8,7 @@ import os
 from collections.abc import Iterable, Mapping
 from datetime import timedelta
 from importlib import import_module
+from itertools import islice
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -127,22 +128,21 @@ def collect_results_cpu(result_part: Iterable[Any], size: int, tmpdir: Any = Non
 
 def reduce_dict(input_dict: Mapping[Any, Any], average: bool = True) -> dict[Any, torch.Tensor]:
     """Tensors keep their shape, device and floating type; other values become float64."""
-    numbers, likes = {}, {}
+    if not isinstance(input_dict, Mapping):
+        dist.reduce_dict(input_dict, average)  # raises on every rank
+    numbers = {}
     for key, value in input_dict.items():
         if torch.is_tensor(value) and value.numel() != 1:
             numbers |= {(key, index): item for index, item in enumerate(value.flatten().tolist())}
         else:
-            numbers[key, 0] = value
-        likes[key] = value if torch.is_tensor(value) else torch.empty((), dtype=torch.float64)
-    reduced = dist.reduce_dict(numbers, average)
-    return {
-        key: torch.tensor(
-            [reduced[key, index] for index in range(like.numel())],
-            dtype=like.dtype if like.is_floating_point() else torch.float64,
-            device=like.device,
-        ).view(like.shape)
-        for key, like in likes.items()
-    }
+            numbers[key] = value
+    in_order, reduced = iter(dist.reduce_dict(numbers, average).values()), {}
+    for key, value in input_dict.items():
+        like = value if torch.is_tensor(value) else torch.tensor(0)
+        dtype = like.dtype if like.is_floating_point() else torch.float64
+        flat = torch.tensor(list(islice(in_order, like.numel())), dtype=dtype, device=like.device)
+        reduced[key] = flat.view(like.shape)
+    return reduced
 
 
 def load_state_dict(state_dict_path: str | os.PathLike[str], loc: Any = "cpu") -> dict[str, Any]:

@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from .identity import DistError, Identity, detect
+from .marks import long_work, set_step, waiting
 
 if TYPE_CHECKING:
     from .collectives import (
@@ -28,10 +29,11 @@ if TYPE_CHECKING:
         is_main_process,
         join,
         master_only,
+        on_failure,
         report,
         shutdown,
     )
-    from .marks import long_work, on_failure, set_step, waiting
+    from .recorder import keep_flight_record
     from .workqueue import WorkQueue, pick_up, post
 
 __all__ = [
@@ -52,6 +54,7 @@ __all__ = [
     "is_distributed",
     "is_main_process",
     "join",
+    "keep_flight_record",
     "load_state_dict",
     "long_work",
     "main_first",
@@ -74,8 +77,8 @@ if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
         """Imports torch on first use, so that `detect` answers at once on a login node."""
-        modules = ["group", "marks", "collectives", "workqueue", "files"] if name in __all__ else []
-        for module in modules:
-            if value := getattr(import_module(f"{__name__}.{module}"), name, None):
-                return globals().setdefault(name, value)
+        if name in __all__:
+            for module in ("group", "collectives", "workqueue", "files", "recorder"):
+                if value := getattr(import_module(f".{module}", __name__), name, None):
+                    return globals().setdefault(name, value)
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

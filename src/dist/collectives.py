@@ -2,24 +2,23 @@
 
 import operator
 import zlib
-from array import array
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
-import torch
 import torch.distributed as td
 
 from . import wire
-from .group import get_default_group, get_dist_info, get_rank, get_world_size, side_group
+from .group import get_default_group, get_dist_info, get_rank, get_world_size
 from .hub import name_ranks
 from .identity import DistError
 from .marks import long_work, waiting
 
 T = TypeVar("T")
 K = TypeVar("K")
+Share = tuple[list[Any], list[int] | slice]  # a rank's results, and their places
 
-_SLOTS = 59
+_SLOTS = 62
 _NOTHING = object()
 
 
@@ -34,22 +33,16 @@ def meet(call: str, problem: str = "", numbers: Sequence[float] = ()) -> list[fl
         if problem:
             raise DistError(f"{call}: {problem}")
         return list(numbers)
-    high, low = divmod(zlib.crc32(call.encode()), 1 << 16)
-    message = array("d", [high, high**2, low, low**2, bool(problem), *numbers[:_SLOTS]])
-    message.extend([0.0] * (_SLOTS - len(numbers)))
-    with waiting(call.partition("(")[0], counted=True):
-        side_group().allreduce([torch.frombuffer(message, dtype=torch.float64)]).wait()
-        # Numbers are all equal just if they have no variance.
-        alike = all(world_size * int(message[i + 1]) == int(message[i]) ** 2 for i in (0, 2))
-        if not alike or message[4]:
-            calls, problems = zip(*_all_gather((call, problem)), strict=True)
-            if any(problems):
-                raise DistError(f"{call.partition('(')[0]}: {_by_rank(problems)}")
-            raise DistError(f"Ranks call different collectives: {_by_rank(calls)}")
-        rest = array("d", numbers[_SLOTS:])
-        if rest:
-            side_group().allreduce([torch.frombuffer(rest, dtype=torch.float64)]).wait()
-    return [*message[5 : 5 + len(numbers)], *rest]
+    name, digest = call.partition("(")[0], zlib.crc32(call.encode())
+    first, rest = numbers[:_SLOTS], numbers[_SLOTS:]
+    padding = [0.0] * (_SLOTS - len(first))
+    with waiting(name, counted=True):
+        digests, problems, *sums = wire.add_up([digest, bool(problem), *first, *padding])
+        if problems:
+            raise DistError(f"{name}: {_by_rank(_gather(problem))}")
+        if digests != world_size * digest:
+            raise DistError(f"Ranks call different collectives: {_by_rank(_gather(call))}")
+        return sums[: len(first)] + (wire.add_up(rest) if rest else [])
 
 
 def _by_rank(texts: Iterable[str]) -> str:
@@ -59,10 +52,17 @@ def _by_rank(texts: Iterable[str]) -> str:
     return "; ".join(f"{name_ranks(who)}: {text}" for text, who in ranks.items() if text)
 
 
-def _all_gather(value: T) -> list[T]:
-    packet, _ = wire.pack(value)
+def _try_to_pack(value: Any) -> tuple[wire.Packet, str]:
+    """The packet, or the problem to bring to `meet`."""
+    try:
+        return wire.pack(value)[0], ""
+    except Exception as error:
+        return [], f"the object cannot be pickled: {error}"
+
+
+def _gather(value: T) -> list[T]:
     if get_rank() > 0:
-        wire.finish(wire.send_to_main(packet))
+        wire.finish(wire.send_to_main(wire.pack(value)[0]))
         return wire.unpack(wire.broadcast(None, 0))
     values = [value, *(wire.unpack(wire.receive(rank)) for rank in range(1, get_world_size()))]
     wire.broadcast(wire.pack(values)[0], 0)
@@ -71,22 +71,25 @@ def _all_gather(value: T) -> list[T]:
 
 def all_gather(value: T) -> list[T]:
     """Every rank's small `value`, on every rank."""
-    meet("all_gather")
+    if get_world_size() == 1:
+        return [value]
+    meet("all_gather", _try_to_pack(value)[1])
     with waiting("all_gather"):
-        return _all_gather(value) if get_world_size() > 1 else [value]
+        return _gather(value)
 
 
 def require_same(what: str, values: Mapping[str, Any]) -> None:
     """Raises unless all ranks give equal `values`, and names the keys and ranks that differ."""
     texts = {key: repr(value) for key, value in values.items()}
     digest = zlib.crc32(repr(sorted(texts.items())).encode())
-    if len(set(all_gather(digest))) > 1:
-        ranks = all_gather(texts)
-        columns = {
-            key: [r.get(key, "absent") for r in ranks] for key in sorted(set().union(*ranks))
-        }
-        lines = [f"{key} ({_by_rank(row)})" for key, row in columns.items() if len(set(row)) > 1]
-        raise DistError(f"Ranks differ in {what}: {', '.join(lines[:10])}. Give all the same.")
+    if len(set(all_gather(digest))) == 1:
+        return
+    ranks, differences = all_gather(texts), []
+    for key in sorted(set().union(*ranks)):
+        by_rank = [theirs.get(key, "absent") for theirs in ranks]
+        if len(set(by_rank)) > 1:
+            differences.append(f"{key} ({_by_rank(by_rank)})")
+    raise DistError(f"Ranks differ in {what}: {', '.join(differences[:10])}. Give all the same.")
 
 
 def barrier(group: Any = None) -> None:
@@ -112,17 +115,15 @@ def main_first() -> Iterator[None]:
 def broadcast_object(obj: Any = None, src: int = 0) -> Any:
     """Rank `src`'s `obj` on every rank. Tensors in it arrive on the CPU."""
     rank, world_size = get_dist_info()
-    packet, problem = None, "" if src in range(world_size) else f"there is no rank {src}"
-    if rank == src and world_size > 1:
-        try:
-            packet, _ = wire.pack(obj)
-        except Exception as error:
-            problem = f"the object cannot be pickled: {error}"
+    packet, problem = _try_to_pack(obj) if rank == src and world_size > 1 else (None, "")
+    if src not in range(world_size):
+        problem = f"there is no rank {src}"
     meet(f"broadcast_object(src={src})", problem)
-    if world_size > 1:
-        with waiting("broadcast_object"):
-            packet = wire.broadcast(packet, src)
-    return obj if rank == src or packet is None else wire.unpack(packet)
+    if world_size == 1:
+        return obj
+    with waiting("broadcast_object"):
+        packet = wire.broadcast(packet, src)
+    return obj if rank == src else wire.unpack(packet)
 
 
 def reduce_dict(values: Mapping[K, Any], average: bool = True) -> dict[K, float]:
@@ -150,47 +151,31 @@ def collect_results(
     `indices` gives each result's place. Without it, rank r holds results r, r + W, r + 2W...
     Padding is dropped either way. Tensors arrive on the CPU.
     """
-    rank, world_size = get_dist_info()
-    problem = ""
+    results, problem = None, ""
     with wire.gc_paused():
         try:
             size = operator.index(size)
-            mine = _own_share(list(part), size, indices)
-            try:
-                packet, changed = wire.pack(mine)
-            except Exception as error:
-                raise DistError(f"a result cannot be pickled: {error}") from error
+            share = _own_share(list(part), size, indices)
+            packet, changed = wire.pack(share)
+        except DistError as error:
+            problem = str(error)
         except Exception as error:
-            problem = str(error) or repr(error)
+            problem = f"the results cannot be listed and pickled: {error!r}"
         meet(f"collect_results(size={size}, indices={indices is not None})", problem)
 
-        results = None
-        if rank > 0:
+        if get_rank() == 0:
+            if changed:  # Copied, since the packet points into the caller's tensors.
+                share = wire.unpack([memoryview(bytearray(buffer)) for buffer in packet])
+            del packet
+            results, problem = _receive_shares(share, size)
+        else:
             with waiting("collect_results"):
                 wire.finish(wire.send_to_main(packet))
-        else:
-            results = [_NOTHING] * size
-            _place(results, *(wire.unpack(packet) if changed else mine))
-            del packet
-            for source in range(1, world_size):
-                with waiting("collect_results"):
-                    packet = wire.receive(source)
-                try:
-                    _place(results, *wire.unpack(packet))
-                except Exception as error:
-                    problem = f"rank {source}'s results cannot be unpickled: {error!r}"
-            if indices is not None and not problem:
-                missing = [index for index, result in enumerate(results) if result is _NOTHING]
-                if missing:
-                    problem = f"{len(missing)} of {size} results are missing, at {missing[:10]}"
         meet("collect_results", problem)
-    return results  # type: ignore[return-value]
+    return results
 
 
-def _own_share(
-    part: list[Any], size: int, indices: Iterable[int] | None
-) -> tuple[list[Any], list[int] | slice]:
-    """This rank's results without padding, and their places."""
+def _own_share(part: list[Any], size: int, indices: Iterable[int] | None) -> Share:
     rank, world_size = get_dist_info()
     if size < 0:
         raise DistError(f"size is {size}")
@@ -205,6 +190,24 @@ def _own_share(
     if outside := [index for index in places if not 0 <= index < size]:
         raise DistError(f"the indices {outside[:10]} lie outside size {size}")
     return part, places
+
+
+def _receive_shares(own: Share, size: int) -> tuple[list[Any], str]:
+    """The results, and any problem with them. Every rank is heard out, so that none hangs."""
+    results, problem = [_NOTHING] * size, ""
+    _place(results, *own)
+    for source in range(1, get_world_size()):
+        with waiting("collect_results"):
+            packet = wire.receive(source)
+        try:
+            _place(results, *wire.unpack(packet))
+        except Exception as error:
+            problem = f"rank {source}'s results cannot be unpickled: {error!r}"
+    if not isinstance(own[1], slice) and not problem:
+        missing = [index for index, result in enumerate(results) if result is _NOTHING]
+        if missing:
+            problem = f"{len(missing)} of {size} results are missing, at {missing[:10]}"
+    return results, problem
 
 
 def _place(results: list[Any], part: list[Any], places: list[int] | slice) -> None:

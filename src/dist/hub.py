@@ -4,6 +4,7 @@ Slow is not dead. Only a connection that closes means death; silence counts once
 waited for the timeout.
 """
 
+import secrets
 import selectors
 import socket
 import threading
@@ -12,13 +13,16 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from .identity import is_loopback
+from .marks import Status
 from .network import Clock, Link, Message, local_address, private
 
 TICK = 0.1
 WARN_AFTER = 60.0
 ECHO_GRACE = 2.0  # A broken connection is the echo of a fault elsewhere; wait for the real one.
 STACK_GRACE = 1.0
-MOST_NAMED = 8
+DIED = "died: it was killed or crashed, or its host went down."
+EXITED = "exited while the other ranks still needed it."
+SILENT = "does not answer: it is frozen, cut off or holds the GIL."
 
 
 def beat_seconds(world_size: int) -> float:
@@ -32,31 +36,52 @@ def name_ranks(ranks: Iterable[int]) -> str:
     return ", ".join(f"rank {rank}" for rank in ranks[:32]) + more
 
 
-@dataclass
+@dataclass(eq=False)
 class Member:
     link: Link
     rank: int
     host: str
     pid: int
-    heard: float = 0.0
-    since: float = 0.0  # when its status last changed
-    status: Message = field(default_factory=dict)  # see RollCall.status
+    heard: float
+    since: float  # when its status last changed
+    status: Status = field(default_factory=Status)
     stack: str = ""
     left: bool = False
 
     def __str__(self) -> str:
-        step = self.status.get("step")
-        last = "" if step is None else f", last step {step}"
-        return f"rank {self.rank} on {self.host} (pid {self.pid}{last})"
-
-    @property
-    def blocked(self) -> bool:
-        """In a call that returns only when the others make it too."""
-        return bool(self.status.get("blocked"))
+        step = "" if self.status.step is None else f", last step {self.status.step}"
+        return f"rank {self.rank} on {self.host} (pid {self.pid}{step})"
 
     @property
     def position(self) -> tuple[int, int]:
-        return self.status.get("calls", 0), self.status.get("issued", 0)
+        return self.status.calls, self.status.issued
+
+
+def first_few(members: list[Member]) -> list[Member]:
+    return sorted(members, key=lambda member: member.rank)[:8]
+
+
+@dataclass
+class Charge:
+    """A verdict in the making, for which the suspects may send their stacks until it is due."""
+
+    due: float
+    text: str
+    suspects: list[Member]
+    raiser: int | None = None
+
+    def __post_init__(self) -> None:
+        self.suspects = first_few(self.suspects)
+        for member in self.suspects:
+            member.stack = ""
+            member.link.send(show_stack=True)
+
+    def __str__(self) -> str:
+        states = [
+            f"{member} is stuck here:\n{member.stack}" if member.stack else f"{member} {SILENT}"
+            for member in self.suspects
+        ]
+        return "\n".join([self.text, *states])
 
 
 class Hub(threading.Thread):
@@ -68,29 +93,37 @@ class Hub(threading.Thread):
         self.members: dict[int, Member] = {}
         self.clock = Clock()
         self.verdict: Message | None = None
-        self.echo: tuple[float, Message] | None = None
+        self.echo: Charge | None = None
+        self.overdue: Charge | None = None
         self.excused_until = 0.0
-        self.stacks_due: float | None = None
-        self.warned = -1.0
+        self.warned_of = -1.0  # the start of a wait
         self.closing = False
 
+    # Listening
+
     def run(self) -> None:
+        try:
+            self.serve()
+        except Exception as error:  # such as too many open files
+            self.decide(f"The roll call failed on rank 0: {error!r}")
+        for key in list(self.selector.get_map().values()):
+            key.fileobj.close()  # type: ignore[union-attr]
+        self.selector.close()
+
+    def serve(self) -> None:
         judged = 0.0
         while not self.closing:
             ready = self.selector.select(TICK)
             now = self.clock.tick()
             for key, _ in ready:
-                if key.data is None:
+                if key.fileobj is self.listener:
                     link = Link(self.listener.accept()[0])
                     self.selector.register(link.sock, selectors.EVENT_READ, (link, None))
                 else:
                     self.read(*key.data)
-            if now - judged >= TICK and not self.verdict:
+            if now - judged >= 2 * TICK and not self.verdict:
                 judged = now
                 self.judge(now)
-        for key in list(self.selector.get_map().values()):
-            key.fileobj.close()  # type: ignore[union-attr]
-        self.selector.close()
 
     def read(self, link: Link, member: Member | None) -> None:
         messages = link.receive()
@@ -98,7 +131,7 @@ class Hub(threading.Thread):
             self.selector.unregister(link.sock)
             link.sock.close()
             if member and not member.left:
-                self.decide(f"{member} died: it was killed or crashed, or its host went down.")
+                self.decide(f"{member} {DIED}")
         for message in messages or []:
             if member:
                 self.hear(member, message)
@@ -119,112 +152,117 @@ class Hub(threading.Thread):
             self.decide(f"{member} has world size {world_size}, but rank 0 has {self.world_size}.")
         elif len(self.members) == self.world_size:
             reached_at = [local_address(m.link.sock) for m in self.members.values()]
-            self.tell_all(present=min(reached_at, key=is_loopback))
+            self.tell_all(present=[min(reached_at, key=is_loopback), secrets.token_hex(8)])
         return member
 
     def hear(self, member: Member, message: Message) -> None:
         now = member.heard = self.clock.now
         if "status" in message:
-            if message["status"] != member.status:
-                member.status, member.since = message["status"], now
-            if member.status["excuse"]:
+            if (status := Status(*message["status"])) != member.status:
+                member.status, member.since = status, now
+            if status.excuse:
                 self.excused_until = now
-            main = self.members.get(0)
-            member.link.send(main=str(main) if main else "rank 0")
+            member.link.send(main=str(self.members.get(0, "rank 0")))
         if "stack" in message:
             member.stack = message["stack"]
         if "raised" in message:
-            form = "{text} [{who}]" if message["plain"] else "{who} raised {text}"
-            verdict = {
-                "text": form.format(who=member, text=message["raised"]),
-                "raiser": member.rank,
-            }
-            if message["echo"]:
-                self.echo = self.echo or (now + ECHO_GRACE, verdict)
-            else:
-                self.decide(**verdict)
+            self.hear_error(member, message["raised"], message["plain"], message["echo"])
         if "bye" in message:
             member.left = True
             if member.rank == 0:
-                self.tell_all(main_left=member.position[0])
+                self.tell_all(main_left=member.status.calls)
                 self.closing = True
+        if "recorded" in message:
+            self.closing = True
+
+    def hear_error(self, member: Member, error: str, plain: bool, echo: bool) -> None:
+        text = f"{error} [{member}]" if plain else f"{member} raised {error}"
+        if not echo:
+            self.decide(text, member.rank)
+        elif not self.echo:
+            # torch's own timeout does not say whom it waited for.
+            behind = [m for m in self.staying() if m.position < member.position]
+            suspects = (self.silent() or behind) if "timed out" in error.lower() else []
+            self.echo = Charge(self.clock.now + ECHO_GRACE, text, suspects, member.rank)
+
+    # Judging
 
     def judge(self, now: float) -> None:
         if len(self.members) < self.world_size:
-            missing = name_ranks(set(range(self.world_size)) - set(self.members))
-            if now > self.timeout:
-                self.decide(f"{missing} never joined within dist.timeout ({self.timeout:g} s).")
-            elif now > WARN_AFTER:
-                self.warn(0.0, f"Waited {now:.0f} s for {missing} to join.")
-            return
+            self.judge_joining(now)
+        else:
+            self.judge_calls(now)
+            self.judge_waits(now)
+        if self.echo and now > self.echo.due:
+            for member in self.members.values():
+                if member.left:
+                    self.decide(f"{member} {EXITED}")
+            self.decide(str(self.echo), self.echo.raiser)
 
-        here = [m for m in self.members.values() if not m.left]
-        blocked = [m for m in here if m.blocked]
-        echoed = self.echo is not None and now > self.echo[0]
-        calls = max((m.position[0] for m in blocked), default=0)
+    def judge_joining(self, now: float) -> None:
+        missing = name_ranks(set(range(self.world_size)) - set(self.members))
+        if now > self.timeout:
+            self.decide(f"{missing} never joined within dist.timeout ({self.timeout:g} s).")
+        elif now > WARN_AFTER:
+            self.warn(0.0, f"Waited {now:.0f} s for {missing} to join.")
+
+    def judge_calls(self, now: float) -> None:
+        calling = [m for m in self.staying() if m.status.call == m.status.waiting != ""]
+        latest = max((m.status.calls for m in calling), default=0)
         for member in self.members.values():
-            if member.left and (echoed or member.position[0] < calls):
-                self.decide(f"{member} exited while the other ranks still needed it.")
-        if self.echo and echoed:
-            self.decide(**self.echo[1])
+            if member.left and member.status.calls < latest:
+                self.decide(f"{member} {EXITED}")
+        # Calls that travel in different groups would wait for each other instead of failing.
+        calls = {m.status.call: m for m in calling if m.status.calls == latest}
+        if len(calls) > 1 and now - max(m.since for m in calls.values()) > 1:
+            places = "; ".join(f"{member} is in {call}" for call, member in calls.items())
+            self.decide(f"Ranks call different collectives: {places}.")
 
-        # One step of the engine and one call of a user's travel in different groups, so they
-        # would wait for each other instead of failing.
-        places = {
-            m.status["blocked"]: m
-            for m in blocked
-            if m.status["counted"] and m.position[0] == calls
-        }
-        if len(places) > 1 and now - max(m.since for m in places.values()) > 1:
-            calls_made = "; ".join(f"{m} is in {place}" for place, m in places.items())
-            self.decide(f"Ranks call different collectives: {calls_made}.")
-
-        if waiting := [m for m in here if m.blocked or m.status.get("stepping")]:
-            first = min(waiting, key=lambda m: m.since)
-            self.judge_wait(now, max(first.since, self.excused_until), here)
-
-    def judge_wait(self, now: float, start: float, here: list[Member]) -> None:
-        if now - start < min(self.timeout, WARN_AFTER):
-            self.stacks_due = None
-            return
-        silent = [m for m in here if now - m.heard > 1 + 2 * beat_seconds(self.world_size)]
-        blocked = [m for m in here if m.blocked]
-        front = max(m.position for m in here)
-        behind = [m for m in here if m.position < front]
-        absent = [m for m in behind if not m.blocked] or [m for m in here if not m.blocked]
-        suspects = silent or (absent or behind or here if blocked else behind)
-        if not suspects:  # All are in the same step, and none waits for another.
-            if now - start > max(self.timeout, WARN_AFTER):
-                self.warn(start, f"No rank has finished a step for {now - start:.0f} s.")
-            return
-
-        others = [m for m in blocked if m not in suspects] or blocked
-        place = others[0].status["blocked"] if others else "a training step"
+    def judge_waits(self, now: float) -> None:
+        start, place, suspects = self.longest_wait()
+        start = max(start, self.excused_until)
         waited = f"Waited {now - start:.0f} s in {place} for"
-        named = suspects[:MOST_NAMED]
-        if now - start < self.timeout:
-            self.warn(start, f"{waited} {', '.join(map(str, named))}.")
-        elif self.stacks_due is None:
-            self.stacks_due = now + STACK_GRACE
-            for member in named:
-                member.stack = ""
-                member.link.send(show_stack=True)
-        elif now > self.stacks_due:
-            lines = [
-                f"{waited} {name_ranks(m.rank for m in suspects)}; dist.timeout is {self.timeout:g} s."
-            ]
-            for member in named:
-                if member.stack:
-                    lines.append(f"{member} is stuck here:\n{member.stack}")
-                else:
-                    lines.append(
-                        f"{member} does not answer: it is frozen, cut off or holds the GIL."
-                    )
-            self.decide("\n".join(lines))
+        if now - start < self.timeout or not suspects:
+            self.overdue = None
+            if now - start > WARN_AFTER:
+                named = ", ".join(map(str, first_few(suspects)))
+                self.warn(start, f"{waited} {named or 'any rank to finish it'}.")
+        elif not self.overdue:
+            named = name_ranks(member.rank for member in suspects)
+            text = f"{waited} {named}; dist.timeout is {self.timeout:g} s."
+            self.overdue = Charge(now + STACK_GRACE, text, suspects)
+        elif now > self.overdue.due:
+            self.decide(str(self.overdue))
+
+    def longest_wait(self) -> tuple[float, str, list[Member]]:
+        """Since when, where, and for whom. A silent rank's status is too old to count as a wait."""
+        silent = self.silent()
+        awake = {*self.staying()} - {*silent}
+        front = max((m.position for m in awake), default=(0, 0))
+        behind = [m for m in awake if m.position < front]
+        if waiters := [m for m in awake if m.status.waiting]:
+            first = min(waiters, key=lambda m: m.since)
+            busy = [m for m in awake if not m.status.waiting]
+            late = [m for m in behind if not m.status.waiting]
+            return first.since, first.status.waiting, silent or late or busy or behind or waiters
+        # Within a step, a rank may be in one of torch's collectives without saying so.
+        ahead = [m.since for m in awake if m.status.stepping and m.position == front]
+        start = min(ahead, default=self.clock.now)
+        start = max(start, min((m.heard for m in silent), default=0))
+        return start, "a training step", silent or behind
+
+    def staying(self) -> list[Member]:
+        return [member for member in self.members.values() if not member.left]
+
+    def silent(self) -> list[Member]:
+        long_ago = self.clock.now - 1 - 2 * beat_seconds(self.world_size)
+        return [member for member in self.staying() if member.heard < long_ago]
+
+    # Telling
 
     def warn(self, wait: float, text: str) -> None:
-        if wait != self.warned:
-            self.warned = wait
+        if wait != self.warned_of:
+            self.warned_of = wait
             self.tell_all(warning=text)
 
     def decide(self, text: str, raiser: int | None = None) -> None:
@@ -234,5 +272,5 @@ class Hub(threading.Thread):
             self.tell_all(verdict=self.verdict)
 
     def tell_all(self, **message: Any) -> None:
-        for rank in sorted(self.members, reverse=True):  # Rank 0 last, as it may exit on hearing.
-            self.members[rank].link.send(**message)
+        for member in self.members.values():
+            member.link.send(**message)

@@ -31,23 +31,21 @@ class Identity:
 
     def environ(self) -> dict[str, str]:
         """The variables by which other libraries tell the same."""
-        names = (
-            "rank",
-            "world_size",
-            "local_rank",
-            "local_world_size",
-            "master_addr",
-            "master_port",
-        )
-        variables = {name.upper(): str(getattr(self, name)) for name in names}
-        return variables | {"LOCAL_SIZE": str(self.local_world_size)}
+        return {
+            "RANK": str(self.rank),
+            "WORLD_SIZE": str(self.world_size),
+            "LOCAL_RANK": str(self.local_rank),
+            "LOCAL_WORLD_SIZE": str(self.local_world_size),
+            "LOCAL_SIZE": str(self.local_world_size),
+            "MASTER_ADDR": self.master_addr,
+            "MASTER_PORT": str(self.master_port),
+        }
 
 
 def in_slurm_step(environ: Environ) -> bool:
     """A batch script or an salloc shell has SLURM's variables too, but no peers."""
-    return "SLURM_STEP_NUM_TASKS" in environ and (
-        _number(environ, "SLURM_STEP_ID", 0) < INTERACTIVE_STEP
-    )
+    step = _number(environ, "SLURM_STEP_ID")
+    return "SLURM_STEP_NUM_TASKS" in environ and step < INTERACTIVE_STEP
 
 
 def find_launcher(environ: Environ) -> str:
@@ -106,20 +104,17 @@ def _from_slurm(environ: Environ) -> Identity:
     if not in_slurm_step(environ):
         raise DistError("This process is not in an srun step. Start it with srun.")
     _require(environ, "srun", "SLURM_PROCID SLURM_STEP_TASKS_PER_NODE SLURM_STEP_NODELIST")
-    tasks = [
-        int(count)
-        for count, repeats in re.findall(
-            r"(\d+)(?:\(x(\d+)\))?", environ["SLURM_STEP_TASKS_PER_NODE"]
-        )
-        for _ in range(int(repeats or 1))
-    ]
+    tasks = task_counts(environ["SLURM_STEP_TASKS_PER_NODE"])
+    node = _number(environ, "SLURM_NODEID")
+    if node not in range(len(tasks)):
+        raise DistError(f"SLURM_STEP_TASKS_PER_NODE has no node {node}. Leave it as srun set it.")
     # The 149 steps of each of 134 consecutive jobs all get different ports.
-    slot = _number(environ, "SLURM_JOB_ID", 0) * 149 + _number(environ, "SLURM_STEP_ID", 0)
+    slot = _number(environ, "SLURM_JOB_ID") * 149 + _number(environ, "SLURM_STEP_ID")
     return Identity(
         rank=_number(environ, "SLURM_PROCID"),
         world_size=_number(environ, "SLURM_STEP_NUM_TASKS"),
-        local_rank=_number(environ, "SLURM_LOCALID", 0),
-        local_world_size=tasks[_number(environ, "SLURM_NODEID", 0)],
+        local_rank=_number(environ, "SLURM_LOCALID"),
+        local_world_size=tasks[node],
         master_addr=environ.get("MASTER_ADDR") or first_host(environ["SLURM_STEP_NODELIST"]),
         master_port=_number(environ, "MASTER_PORT", FIRST_PORT + slot % PORTS),
         launcher="slurm",
@@ -133,9 +128,7 @@ def _from_mpi(environ: Environ) -> Identity:
     nodes = LOOPBACK if local_size == world_size else environ.get("SLURM_JOB_NODELIST", "")
     address = environ.get("MASTER_ADDR") or first_host(nodes)
     if not address:
-        raise DistError(
-            "Open MPI does not name rank 0's host. Add `-x MASTER_ADDR=HOST` to mpirun."
-        )
+        raise DistError("Open MPI does not name rank 0's host. Give mpirun `-x MASTER_ADDR=HOST`.")
     job = environ.get("PMIX_NAMESPACE", "") + environ.get("OMPI_MCA_ess_base_jobid", "")
     port = _number(environ, "MASTER_PORT", FIRST_PORT + zlib.crc32(job.encode()) % PORTS)
     return Identity(rank, world_size, local_rank, local_size, address, port, "mpi")
@@ -146,6 +139,12 @@ def first_host(nodelist: str) -> str:
     return re.sub(r"\[(\w+)[^\]]*\]", r"\1", nodelist).split(",")[0]
 
 
+def task_counts(text: str) -> list[int]:
+    """`2(x3),1` gives `[2, 2, 2, 1]`."""
+    runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", text)
+    return [int(count) for count, repeats in runs for _ in range(int(repeats or 1))]
+
+
 def is_loopback(address: str) -> bool:
     return address in ("localhost", "::1") or address.startswith("127.")
 
@@ -154,7 +153,7 @@ def gpu_index(me: Identity, visible: int, environ: Environ) -> int:
     """Which of the `visible` GPUs is this rank's."""
     if me.local_world_size <= visible:
         return me.local_rank
-    if visible == 1 and has_own_gpu(me, environ):
+    if _has_own_gpus(me, visible, environ):
         return 0
     raise DistError(
         f"{me.local_world_size} ranks run on this machine, which shows {visible} GPU(s). Start at "
@@ -163,11 +162,12 @@ def gpu_index(me: Identity, visible: int, environ: Environ) -> int:
     )
 
 
-def has_own_gpu(me: Identity, environ: Environ) -> bool:
-    """Whether SLURM shows each rank a different GPU, as --gpus-per-task does."""
+def _has_own_gpus(me: Identity, visible: int, environ: Environ) -> bool:
+    """Whether SLURM shows each rank different GPUs, as --gpus-per-task does."""
+    is_task = _number(environ, "SLURM_STEP_NUM_TASKS") == me.world_size
     bound = "SLURM_GPUS_PER_TASK" in environ or "gpu" in environ.get("SLURM_TRES_PER_TASK", "")
-    is_task = _number(environ, "SLURM_STEP_NUM_TASKS", 0) == me.world_size
-    return is_task and (bound or _number(environ, "SLURM_GPUS_ON_NODE", 0) >= me.local_world_size)
+    enough = _number(environ, "SLURM_GPUS_ON_NODE") >= visible * me.local_world_size
+    return is_task and (bound or enough)
 
 
 def _require(environ: Environ, starter: str, names: str) -> None:

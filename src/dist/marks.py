@@ -1,45 +1,55 @@
-"""Tells the roll call what this rank is doing."""
+"""What this rank is doing, for the roll call to pass on. A mark costs a few microseconds."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any, NamedTuple
 
-from .group import session
+
+class Status(NamedTuple):
+    """Replaced whole, so that the roll call's thread never sees half a change."""
+
+    step: int | None = None
+    stepping: bool = False
+    excuse: str = ""  # the long work at hand
+    waiting: str = ""  # where it waits for other ranks
+    waits: int = 0  # tells one wait from the next
+    call: str = ""  # the latest of the calls that all ranks make in one order
+    calls: int = 0
+    issued: int = 0  # collectives on torch's default group
 
 
-class waiting:
+status = Status()
+
+
+def mark(**changes: Any) -> None:
+    global status
+    status = status._replace(**changes)
+
+
+@contextmanager
+def waiting(place: str, counted: bool = False) -> Iterator[None]:
     """Marks a wait for other ranks, which `dist.timeout` limits.
 
     `counted` says that every rank makes this call, in the same order among such calls.
     """
-
-    def __init__(self, place: str, counted: bool = False) -> None:
-        self.place, self.counted = place, counted
-
-    def __enter__(self) -> None:
-        if roll := session.roll:
-            self.outer = roll.blocked, roll.counted
-            roll.blocked = None  # The roll call's thread may look between any two of these lines.
-            roll.marks += 1
-            roll.calls += self.counted
-            roll.counted = self.counted
-            roll.blocked = self.place
-
-    def __exit__(self, *error: object) -> None:
-        if roll := session.roll:
-            roll.counted = False
-            roll.blocked, roll.counted = self.outer
+    outer = status.waiting
+    call = place if counted else status.call
+    mark(waiting=place, waits=status.waits + 1, call=call, calls=status.calls + counted)
+    try:
+        yield
+    finally:
+        mark(waiting=outer)
 
 
 @contextmanager
 def long_work(what: str) -> Iterator[None]:
     """While this rank is in here and still answers, those that wait for it do not time out."""
-    if roll := session.roll:
-        outer, roll.excuse = roll.excuse, what
+    outer = status.excuse
+    mark(excuse=what)
     try:
         yield
     finally:
-        if roll:
-            roll.excuse = outer
+        mark(excuse=outer)
 
 
 def set_step(step: int, stepping: bool = False) -> None:
@@ -48,11 +58,4 @@ def set_step(step: int, stepping: bool = False) -> None:
     `stepping` says that the rank may wait for others at any point, as under FSDP or on a GPU.
     That times out only if some rank is behind the others or silent.
     """
-    if roll := session.roll:
-        roll.step, roll.stepping = step, stepping
-
-
-def on_failure(callback: Callable[[str], object]) -> None:
-    """`callback(cause)` gets a few seconds, on another thread, when any rank fails."""
-    if session.roll:
-        session.roll.on_verdict.append(callback)
+    mark(step=step, stepping=stepping)

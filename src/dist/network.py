@@ -3,12 +3,14 @@
 import fcntl
 import json
 import os
+import select
 import socket
 import struct
 import sys
 import threading
 import time
 import weakref
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -38,17 +40,20 @@ def listen(address: str, port: int = 0) -> socket.socket:
     try:
         return socket.create_server((host, port), family=family, backlog=4096, dualstack_ipv6=both)
     except OSError as error:
-        raise DistError(
-            f"Rank 0 cannot listen on port {port}: {error.strerror}. Set MASTER_PORT to a free one."
-        ) from None
+        cause = f"Rank 0 cannot listen on port {port}: {os.strerror(error.errno or 0)}"
+        raise DistError(f"{cause}. Set MASTER_PORT to a free one.") from None
 
 
-def connect(address: str, port: int) -> socket.socket:
-    """Tries until it works; the roll call keeps the time. torch's own retries back off slowly."""
+def connect(address: str, port: int | Callable[[], int]) -> socket.socket:
+    """Tries until it works; the roll call keeps the time. torch's own retries back off slowly.
+
+    A `port` that is a function is asked anew for each try.
+    """
     pause = 0.005
     while True:
+        where = address, port() if callable(port) else port
         try:
-            sock = socket.create_connection((address, port), timeout=5)
+            sock = socket.create_connection(where, timeout=5)
         except OSError as error:
             if error.errno == socket.EAI_NONAME:
                 raise DistError(f"{address} is no known host. Check MASTER_ADDR.") from None
@@ -92,6 +97,12 @@ class Link:
         with self.sending, suppress(OSError):  # `receive` reports a broken link.
             self.sock.sendall(json.dumps(message).encode() + b"\n")
 
+    def readable(self, seconds: float) -> bool:
+        poll = select.poll()  # select() fails past 1,024 open files
+        with suppress(ValueError):  # closed
+            poll.register(self.sock, select.POLLIN)
+        return bool(poll.poll(1000 * seconds))
+
     def receive(self) -> list[Message] | None:
         """What has arrived on a readable socket; None once it is closed or talks nonsense."""
         try:
@@ -101,6 +112,14 @@ class Link:
         except (OSError, ValueError, TypeError):
             return None
         return messages if data and len(self.unread) < _LONGEST_MESSAGE else None
+
+    def close(self) -> None:
+        # Closing with an answer unread would reset the connection, and lose what was last sent.
+        with suppress(OSError):
+            self.sock.shutdown(socket.SHUT_WR)
+        while self.receive() is not None:
+            pass
+        self.sock.close()
 
 
 class Clock:

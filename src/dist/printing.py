@@ -4,47 +4,70 @@ import builtins
 import functools
 import logging
 import sys
+from collections.abc import Callable
 from typing import Any
 
-_print = builtins.print
-_make_record = logging.getLogRecordFactory()
+
+class _Print:
+    """Passes for the print that it wraps: numba looks print up by module, name and equality."""
+
+    def __init__(self, original: Callable[..., None]) -> None:
+        functools.update_wrapper(self, original)
+        self.original, self.enabled = original, True
+
+    def __call__(self, *values: Any, force: bool = False, **options: Any) -> None:
+        if self.enabled or force or options.get("file") not in (None, sys.stdout):
+            self.original(*values, **options)
+
+    def __eq__(self, other: object) -> bool:
+        return self.original is getattr(other, "original", other)
+
+    def __hash__(self) -> int:
+        return hash(self.original)
+
+    def __reduce__(self) -> str:
+        return "print"
+
+
+class _RankedRecords:
+    def __init__(self, original: Callable[..., logging.LogRecord], label: str) -> None:
+        self.original, self.label = original, label
+
+    def __call__(self, *args: Any, **kwargs: Any) -> logging.LogRecord:
+        record = self.original(*args, **kwargs)
+        if self.label and (record.levelno or 0) >= logging.WARNING:
+            record.msg = f"{self.label}{record.msg}"
+        return record
+
+
+_print: _Print | None = None
+_records: _RankedRecords | None = None
 
 
 def set_printing(enabled: bool) -> None:
     """Silences stdout unless `enabled`. Files, stderr and `print(..., force=True)` get through."""
     global _print
-    if not hasattr(builtins.print, "by_muster"):
-        _print = builtins.print
-    original = _print
-
-    @functools.wraps(original)  # numba looks print up by its module and name.
-    def print(*values: Any, force: bool = False, **options: Any) -> None:
-        if enabled or force or options.get("file") not in (None, sys.stdout):
-            original(*values, **options)
-
-    print.by_muster = True  # type: ignore[attr-defined]
-    builtins.print = print
+    if _print is None:
+        builtins.print = _print = _Print(builtins.print)
+    _print.enabled = enabled
 
 
 def name_rank_in_warnings(rank: int) -> None:
     """Marks records of WARNING and above, so that every handler shows the rank."""
-    global _make_record
-    if not hasattr(logging.getLogRecordFactory(), "by_muster"):
-        _make_record = logging.getLogRecordFactory()
-    original = _make_record
-
-    def make_record(*args: Any, **kwargs: Any) -> logging.LogRecord:
-        record = original(*args, **kwargs)
-        if (record.levelno or 0) >= logging.WARNING:
-            record.msg = f"[rank {rank}] {record.msg}"
-        return record
-
-    make_record.by_muster = True  # type: ignore[attr-defined]
-    logging.setLogRecordFactory(make_record)
+    global _records
+    _records = _RankedRecords(logging.getLogRecordFactory(), f"[rank {rank}] ")
+    logging.setLogRecordFactory(_records)
 
 
 def restore() -> None:
-    if hasattr(builtins.print, "by_muster"):
-        builtins.print = _print
-    if hasattr(logging.getLogRecordFactory(), "by_muster"):
-        logging.setLogRecordFactory(_make_record)
+    """A wrapper that another library has wrapped in turn stays in place, switched off."""
+    global _print, _records
+    if _print:
+        _print.enabled = True
+        if builtins.print is _print:
+            builtins.print = _print.original
+    if _records:
+        _records.label = ""
+        if logging.getLogRecordFactory() is _records:
+            logging.setLogRecordFactory(_records.original)
+    _print = _records = None

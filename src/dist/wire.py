@@ -1,16 +1,17 @@
 """Objects between ranks. Large tensors and arrays travel as they lie in memory, with no copy."""
 
+import ctypes
 import gc
 import io
 import mmap
 import pickle
-from collections.abc import Callable, Iterator
+from array import array
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from itertools import accumulate
 from typing import Any
 
 import torch
-import torch.distributed as td
 
 from .group import side_group
 
@@ -18,6 +19,8 @@ Packet = list[memoryview]  # a pickle, then the buffers that it refers to
 
 SMALLEST_BUFFER = 32 << 10  # Below this, a message of its own costs more than a copy.
 HUGE_PAGE = 2 << 20
+FAN_OUT = 8
+OBJECTS, RESULTS, NUMBERS = range(3)  # Tags, which keep kinds of messages apart.
 
 
 @contextmanager
@@ -30,6 +33,14 @@ def gc_paused() -> Iterator[None]:
     finally:
         if enabled:
             gc.enable()
+
+
+def _bytes_of(tensor: torch.Tensor) -> pickle.PickleBuffer:
+    """`tensor.numpy()` would need numpy, and would forbid the user to resize the tensor."""
+    tensor = tensor.resolve_conj().resolve_neg().contiguous()
+    memory = (ctypes.c_ubyte * tensor.nbytes).from_address(tensor.data_ptr())
+    memory.owner = tensor  # type: ignore[attr-defined]
+    return pickle.PickleBuffer(memory)
 
 
 def _tensor_from(buffer: Any, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:
@@ -47,9 +58,7 @@ class _Packer(pickle.Pickler):
             value = value.detach().cpu()
         if value.layout != torch.strided or value.is_quantized or not value.numel():
             return value.__reduce_ex__(5)
-        flat = value.resolve_conj().resolve_neg().contiguous().as_strided([value.numel()], [1])
-        buffer = pickle.PickleBuffer(flat.view(torch.uint8).numpy())
-        return _tensor_from, (buffer, value.dtype, tuple(value.shape))
+        return _tensor_from, (_bytes_of(value), value.dtype, tuple(value.shape))
 
 
 def pack(value: Any) -> tuple[Packet, bool]:
@@ -111,16 +120,21 @@ def finish(transfers: list[Any]) -> None:
         transfer.wait()
 
 
-def send_to_main(packet: Packet, tag: int = 0) -> list[Any]:
+def send_to_main(packet: Packet, tag: int = OBJECTS) -> list[Any]:
     """Starts the transfers; `finish` waits for them."""
     group = side_group()
     return _post(packet, lambda part: group.send([part], 0, tag))
 
 
-def receive(source: int | None, tag: int = 0) -> Packet:
+def receive(source: int | None, tag: int = OBJECTS) -> Packet:
     """From any rank if `source` is None."""
     group, count = side_group(), torch.zeros(1, dtype=torch.int64)
-    source = td.recv(count, source, group, tag)
+    if source is None:
+        transfer = group.recv_anysource([count], tag)
+        transfer.wait()
+        source = transfer._source_rank()
+    else:
+        group.recv([count], source, tag).wait()
     return _fetch(count, lambda part: group.recv([part], source, tag))
 
 
@@ -128,7 +142,7 @@ def broadcast(packet: Packet | None, source: int) -> Packet:
     """Only `source` gives a packet."""
 
     def move(part: torch.Tensor) -> Any:
-        return td.broadcast(part, source, side_group(), async_op=True)
+        return side_group().broadcast(part, source)
 
     if packet is not None:
         finish(_post(packet, move))
@@ -136,3 +150,20 @@ def broadcast(packet: Packet | None, source: int) -> Packet:
     count = torch.zeros(1, dtype=torch.int64)
     move(count).wait()
     return _fetch(count, move)
+
+
+def add_up(numbers: Sequence[float]) -> list[float]:
+    """The sums over all ranks, up a tree and down again: gloo's ring takes two hops a rank."""
+    group = side_group()
+    rank, parent = group.rank(), (group.rank() - 1) // FAN_OUT
+    children = range(rank * FAN_OUT + 1, min((rank + 1) * FAN_OUT + 1, group.size()))
+    sums = torch.frombuffer(array("d", numbers), dtype=torch.float64)
+    parts = {child: torch.empty_like(sums) for child in children}
+    finish([group.recv([part], child, NUMBERS) for child, part in parts.items()])
+    for part in parts.values():
+        sums += part
+    if rank > 0:
+        share, sums = sums, torch.empty_like(sums)
+        finish([group.recv([sums], parent, NUMBERS), group.send([share], parent, NUMBERS)])
+    finish([group.send([sums], child, NUMBERS) for child in children])
+    return sums.tolist()

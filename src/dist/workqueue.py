@@ -11,7 +11,6 @@ from .collectives import meet
 from .group import get_dist_info, session
 from .marks import waiting
 
-_TAG = 1
 _numbers = itertools.count()
 
 
@@ -70,12 +69,12 @@ class WorkQueue:
         # One result travels while the next is worked out.
         with waiting("sending results"):
             wire.finish(self.sending)
-        self.sending = wire.send_to_main(wire.pack(results)[0], _TAG)
+        self.sending = wire.send_to_main(wire.pack(results)[0], wire.RESULTS)
 
     def _receive(self) -> None:
         try:
             for _ in range(self.world_size - 1):
-                while results := wire.unpack(wire.receive(None, _TAG)):
+                while results := wire.unpack(wire.receive(None, wire.RESULTS)):
                     with self.consuming:
                         self.consume(*results)
         except Exception as error:

@@ -1,0 +1,22 @@
+"""torch's flight recorder: each rank's latest collectives, kept when a job fails."""
+
+import os
+from pathlib import Path
+
+import torch.distributed as td
+from torch._C import _distributed_c10d as c10d
+
+from .group import get_rank, is_distributed, on_failure
+
+
+def keep_flight_record(folder: str | os.PathLike[str]) -> None:
+    """After a failure, `folder` holds a `flight_rank_N` from each rank, for `torchfrtrace`."""
+    if not is_distributed():
+        return
+    prefix = Path(folder, "flight_rank_").absolute()
+    prefix.parent.mkdir(parents=True, exist_ok=True)
+    # NCCL's watchdog writes the same file if it ends the process first. It reads this only then.
+    os.environ.setdefault("TORCH_FR_DUMP_TEMP_FILE", str(prefix))
+    file = Path(f"{prefix}{get_rank()}")
+    dump = getattr(c10d, "_dump_nccl_trace" if td.get_backend() == "nccl" else "_dump_fr_trace")
+    on_failure(lambda cause: file.write_bytes(dump()))
