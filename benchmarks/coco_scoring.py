@@ -1,32 +1,45 @@
-"""Time and peak memory of scoring COCO detections from files, beside pycocotools.
+"""Scoring COCO detections from their files, beside pycocotools, whose values it must equal.
 
-    python benchmarks/coco_scoring.py [--images 5000] [--iou-type bbox|segm] [--growth 10]
-
-Each measurement is a fresh process that reads both files and computes the 12 values.
+Every measurement is a fresh process. pycocotools takes about a minute, so one round is run for
+each five that are asked for.
 """
 
-import argparse
-import contextlib
-import io
 import json
-import multiprocessing
-import resource
 import sys
 import tempfile
-import time
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
+import harness
 import numpy as np
 from pycocotools import mask as rle_tools
-from pycocotools.coco import COCO
-from pycocotools.cocoeval import COCOeval
 
+WIDTH, HEIGHT, CATEGORIES, OBJECTS, DETECTIONS = 640, 480, 80, 7, 100
+
+# Each runs in the folder of the files, and leaves the 12 values in values.json.
+SCORER = """
+import json, pathlib, sys
 from muster.data.coco import read_coco
 from muster.data.results import read_detections
 from muster.metrics.detection import coco_metrics
+coco, kind = read_coco("truth.json", sys.argv[1]), sys.argv[1]
+found = read_detections(pathlib.Path("found.json"), coco.photos, coco.categories, kind, False)
+truths, detections = [p.annotations for p in coco.photos], [p["detections"] for p in found]
+metrics = coco_metrics(truths, detections, coco.categories, kind)
+pathlib.Path("values.json").write_text(json.dumps([*metrics.values()][:12]))
+"""
+PYCOCOTOOLS = """
+import json, pathlib, sys
+from pycocotools.coco import COCO
+from pycocotools.cocoeval import COCOeval
+truth = COCO("truth.json")
+scorer = COCOeval(truth, truth.loadRes("found.json"), sys.argv[1])
+scorer.evaluate(), scorer.accumulate(), scorer.summarize()
+pathlib.Path("values.json").write_text(json.dumps(scorer.stats.tolist()))
+"""
 
-WIDTH, HEIGHT, CATEGORIES, OBJECTS, DETECTIONS = 640, 480, 80, 7, 100
+Measurement = tuple[float, float, list[float]]  # seconds, peak MB, the 12 values
 
 
 def write_files(folder: Path, images: int, iou_type: str) -> None:
@@ -54,75 +67,74 @@ def write_files(folder: Path, images: int, iou_type: str) -> None:
         found[: len(near)] = true[near] * rng.normal(1, 0.05, (len(near), 4))
         labels[: len(near)] = kinds[near]
         scores = rng.random(DETECTIONS).round(3).tolist()
-        results += [
+        records = [
             {"image_id": image, "category_id": label, "score": score} | shape
             for label, score, shape in zip(labels.tolist(), scores, shapes(found), strict=True)
         ]
+        results.append(json.dumps(records)[1:-1])  # as text, they take a sixth of the memory
     truth = {
         "images": [{"id": n + 1, "width": WIDTH, "height": HEIGHT} for n in range(images)],
         "categories": [{"id": n + 1, "name": f"kind {n + 1}"} for n in range(CATEGORIES)],
         "annotations": annotations,
     }
     (folder / "truth.json").write_text(json.dumps(truth))
-    (folder / "results.json").write_text(json.dumps(results))
+    (folder / "found.json").write_text(f"[{','.join(results)}]")
 
 
-def muster(folder: Path, iou_type: str) -> list[float]:
-    coco = read_coco(folder / "truth.json", iou_type)
-    found = read_detections(folder / "results.json", coco.photos, coco.categories, iou_type, False)
-    truths, detections = [p.annotations for p in coco.photos], [p["detections"] for p in found]
-    metrics = coco_metrics(truths, detections, coco.categories, iou_type)
-    return [-1 if value is None else value for value in metrics.values()][:12]
+def script(code: str, folder: Path, iou_type: str) -> Measurement:
+    cost = harness.run_watched([sys.executable, "-c", code, iou_type], cwd=folder)
+    return *cost, json.loads((folder / "values.json").read_text())
 
 
-def pycocotools(folder: Path, iou_type: str) -> list[float]:
-    with contextlib.redirect_stdout(io.StringIO()):
-        truth = COCO(folder / "truth.json")
-        scorer = COCOeval(truth, truth.loadRes(str(folder / "results.json")), iou_type)
-        scorer.evaluate()
-        scorer.accumulate()
-        scorer.summarize()
-    return scorer.stats.tolist()
+def command(folder: Path, iou_type: str) -> Measurement:
+    """evaluate.py also imports torch, and writes the predictions in two forms."""
+    with tempfile.TemporaryDirectory() as run:
+        keys = ["task=detection", f"task.iou_type={iou_type}", f"hydra.run.dir={run}"]
+        keys += ["data.annotations=truth.json", "predictions=found.json"]
+        cost = harness.run_watched(
+            [sys.executable, harness.ROOT / "evaluate.py", *keys], cwd=folder
+        )
+        metrics = json.loads(Path(run, "result.json").read_text())["metrics"]
+    return *cost, [*metrics.values()][:12]
 
 
-def measure(scorer, folder: Path, iou_type: str) -> tuple[float, float, list[float]]:
-    start = time.process_time()  # both use one core, and this ignores other load
-    values = scorer(folder, iou_type)
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return time.process_time() - start, peak / (1e6 if sys.platform == "darwin" else 1e3), values
-
-
-def apart(function, *arguments):
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(function, *arguments).result()
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--images", type=int, default=5000)
-    parser.add_argument("--iou-type", choices=["bbox", "segm"], default="bbox")
-    parser.add_argument("--growth", type=int, default=10, help="1 leaves the larger run out")
-    args = parser.parse_args()
-
-    def run(scorer, images: int) -> tuple[float, float, list[float]]:
-        seconds, peak, values = apart(measure, scorer, folder, args.iou_type)
-        print(f"{scorer.__name__:12}{images:8,} x {DETECTIONS}{seconds:8.1f} s{peak:8,.0f} MB")
-        return seconds, peak, values
-
+def beside_pycocotools(
+    iou_type: str, images: int, targets: dict[str, float | None], rounds: int
+) -> Iterator[harness.Row]:
     with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        apart(write_files, folder, args.images, args.iou_type)
-        theirs, ours = run(pycocotools, args.images), run(muster, args.images)
-        gap = np.abs(np.subtract(ours[2], theirs[2])).max()
-        print(f"{theirs[0] / ours[0]:.1f}x as fast; the 12 values differ by at most {gap:.0e}")
-        if args.growth > 1:
-            apart(write_files, folder, args.images * args.growth, args.iou_type)
-            large = run(muster, args.images * args.growth)
-            seconds, memory = large[0] / ours[0], large[1] / ours[1]
-            print(f"{args.growth}x the input: {seconds:.1f}x the time, {memory:.1f}x the memory")
-    if gap > 1e-9:
-        sys.exit("The scorers disagree.")
+        write_files(folder := Path(name), images, iou_type)
+        sides = {
+            "scorer": partial(script, SCORER, folder, iou_type),
+            "evaluate.py": partial(command, folder, iou_type),
+            "pycocotools": partial(script, PYCOCOTOOLS, folder, iou_type),
+        }
+        chosen = {side: sides[side] for side in [*targets, "pycocotools"]}
+        measured = harness.interleave(chosen, max(1, rounds // 5))
+    their_seconds, their_mb, their_values = zip(*measured["pycocotools"], strict=True)
+    for side, target in targets.items():
+        seconds, mb, values = zip(*measured[side], strict=True)
+        if (gap := np.abs(np.subtract(values, their_values)).max()) > 1e-9:
+            sys.exit(f"{side} and pycocotools disagree by {gap}.")
+        case = f"Score {images:,} x {DETECTIONS} {iou_type} detections: {side}"
+        more = {"muster_mb": max(mb), "peer_mb": max(their_mb), "note": f"values within {gap:.0e}"}
+        yield harness.compare(case, "pycocotools", target, seconds, their_seconds, **more)
+
+
+def growth(rounds: int) -> Iterator[harness.Row]:
+    """The peer is linear growth: ten times the cost of a tenth of the input."""
+    with tempfile.TemporaryDirectory() as small, tempfile.TemporaryDirectory() as large:
+        write_files(Path(small), 5_000, "bbox")
+        write_files(Path(large), 50_000, "bbox")
+        sides = {name: partial(script, SCORER, Path(name), "bbox") for name in (small, large)}
+        measured = harness.interleave(sides, max(1, rounds // 5))
+    seconds, mb, _ = zip(*measured[large], strict=True)
+    tenth_seconds, tenth_mb, _ = zip(*measured[small], strict=True)
+    case, linear = f"Score 50,000 x {DETECTIONS} bbox detections", [10 * s for s in tenth_seconds]
+    memory = {"muster_mb": max(mb), "peer_mb": 10 * max(tenth_mb)}
+    yield harness.compare(case, "10 x its cost at 5,000", 0.75, seconds, linear, **memory)
 
 
 if __name__ == "__main__":
-    main()
+    boxes = partial(beside_pycocotools, "bbox", 5_000, {"scorer": 3, "evaluate.py": 3})
+    masks = partial(beside_pycocotools, "segm", 1_000, {"scorer": None})
+    harness.main({"boxes": boxes, "masks": masks, "growth": growth}, __doc__)

@@ -24,7 +24,7 @@ def read_coco(path: str | os.PathLike[str], kind: str) -> Coco:
     """Each photo with its annotations. `kind` says what they hold besides their `id`.
 
     bbox: category_id, bbox, area, iscrowd. segm: those, and segmentation as RLE.
-    caption: caption, bbox and labels, each of which may be None.
+    caption: caption and bbox, either of which may be None, and a list of labels.
     """
     return _Reader(Path(path).expanduser(), kind).read()
 
@@ -116,11 +116,11 @@ class _Reader:
         return [min(x, x + width), min(y, y + height), abs(width), abs(height)]
 
     def caption(self, record: Record) -> Record:
-        caption, labels = record.get("caption"), record.get("labels")
+        caption, labels = record.get("caption"), record.get("labels") or []
         if not isinstance(caption, str | None):
             raise TypeError("its caption is not a string")
-        if not isinstance(labels, list | None):
-            raise TypeError("its labels are not a list")
+        if not isinstance(labels, list) or not all(isinstance(label, str) for label in labels):
+            raise TypeError("its labels are not a list of strings")
         return {
             "caption": (caption or "").strip() or None,
             "bbox": self.box(record),

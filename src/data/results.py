@@ -1,11 +1,10 @@
-"""Reads predictions: Muster's own, COCO result JSON and GLaMM's folder.
+"""Reads predictions: Muster's own, and COCO result JSON.
 
 Every reader returns one record a photo, with its `id`, in the order of the photos.
 """
 
 import logging
 import math
-import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -17,37 +16,44 @@ from .shapes import Size, as_box, as_rle, check_runs
 
 log = logging.getLogger(__name__)
 
+RUN_FILE = "predictions.jsonl"
+WRONG_DATA = "Give the annotations that it was made for, or remove those entries."
 
-def _read(path: Path) -> Any:
+
+def read_records(path: Path) -> Any:
     """A run folder stands for its predictions."""
-    return read_json(path / "predictions.jsonl" if path.is_dir() else path)
+    if path.is_dir() and not (path / RUN_FILE).exists():
+        raise DataError(f"{path} has no {RUN_FILE}. Name a result file, or a run of evaluate.py.")
+    return read_json(path / RUN_FILE if path.is_dir() else path)
 
 
 def _id_of(record: Record) -> Id:
     return as_id(record["id" if "id" in record and "image_id" not in record else "image_id"])
 
 
-def _refuse(path: Path, ids: list[Id], fault: str, remedy: str = "") -> None:
+def _refuse(path: Path, ids: list[Id], fault: str, remedy: str) -> None:
     if ids:
-        raise DataError(f"{path} has {fault} ({len(ids):,}): {some(ids)}. {remedy}".strip())
+        raise DataError(f"{path} has {fault} ({len(ids):,}): {some(ids)}. {remedy}")
 
 
-def _one_each(
+def one_each(
     path: Path,
     records: Any,
     photos: Sequence[Photo],
     subset: bool,
     parse: Callable[[Record, Photo], Record],
 ) -> list[Record]:
+    """Demands one record a photo, or with `subset` at most one."""
     by_id = {photo.id: photo for photo in photos}
     known = Ids(by_id)
     ids = parse_each(records, _id_of, str(path))
-    _refuse(path, [id for id in ids if known[id] is None], "ids that the data lacks")
+    _refuse(path, [id for id in ids if known[id] is None], "ids that the data lacks", WRONG_DATA)
     counts = Counter(known[id] for id in ids)
-    _refuse(path, [id for id in counts if counts[id] > 1], "duplicate predictions for these ids")
+    twice = [id for id in counts if counts[id] > 1]
+    _refuse(path, twice, "duplicate predictions for these ids", "Keep one of each.")
     if not (subset and counts):
         missing = [id for id in by_id if id not in counts]
-        remedy = "To score only the others, set task.subset=true." if counts else ""
+        remedy = "To score only the others, set task.subset=true." if counts else "Check the path."
         _refuse(path, missing, "no prediction for these ids", remedy)
     parsed = parse_each(records, lambda r: parse(r, by_id[known[_id_of(r)]]), str(path))
     found = {known[id]: record for id, record in zip(ids, parsed, strict=True)}
@@ -56,14 +62,15 @@ def _one_each(
     return [{"id": id, **found[id]} for id in by_id if id in found]
 
 
-def _caption(record: Record) -> str:
+def caption_of(record: Record) -> str:
     if not isinstance(record["caption"], str):
         raise TypeError("its caption is not a string")
     return record["caption"]
 
 
 def read_captions(path: Path, photos: Sequence[Photo], subset: bool) -> list[Record]:
-    return _one_each(path, _read(path), photos, subset, lambda r, _: {"caption": _caption(r)})
+    records = read_records(path)
+    return one_each(path, records, photos, subset, lambda r, _: {"caption": caption_of(r)})
 
 
 def read_detections(
@@ -89,10 +96,10 @@ def read_detections(
         found = parse_each(record["detections"], lambda r: detection(r, photo.size), "detections")
         return {"detections": found}
 
-    records = _read(path)
+    records = read_records(path)
     nested = parse_each(records, lambda record: "detections" in record, str(path))
     if any(nested) or (not nested and path.suffix.lower() != ".json"):
-        predictions = _one_each(path, records, photos, subset, line)
+        predictions = one_each(path, records, photos, subset, line)
     else:
         predictions = _grouped(path, records, photos, subset, detection)
     for prediction in predictions:
@@ -126,51 +133,9 @@ def _grouped(
             found[id].append(parse(record, sizes[id]))
 
     parse_each(records, add, str(path))
-    _refuse(path, list(strangers), "image ids that the data lacks")
+    _refuse(path, list(strangers), "image ids that the data lacks", WRONG_DATA)
     if empty := sum(not detections for detections in found.values()):
         subset = subset and empty < len(found)
         fate = "are left out" if subset else "count as finding nothing (see task.subset)"
         log.info("%d of %d images have no detection in %s and %s", empty, len(found), path, fate)
     return [{"id": id, "detections": each} for id, each in found.items() if each or not subset]
-
-
-def parse_grounded(text: str) -> tuple[str, list[str]]:
-    """The caption and the phrases of GLaMM's raw output: `A <p>dog</p> [SEG] runs.`"""
-    text = text.replace("\n", "").split("ASSISTANT: ")[-1]
-    phrases = [" ".join(phrase.split()) for phrase in re.findall("<p>(.*?)</p>", text)]
-    words = re.sub("<.*?>", "", text).replace("[SEG]", "").split()
-    return " ".join(words).strip("'").strip(), phrases
-
-
-def grounded_text(record: Record) -> Record:
-    """A caption that comes without phrases is raw output."""
-    caption, phrases = _caption(record), record.get("phrases")
-    if phrases is None:
-        caption, phrases = parse_grounded(caption)
-    if not isinstance(phrases, list) or not all(isinstance(phrase, str) for phrase in phrases):
-        raise TypeError("its phrases are not a list of strings")
-    return {"caption": caption, "phrases": phrases}
-
-
-def read_grounded(path: Path, photos: Sequence[Photo], subset: bool, masks: bool) -> list[Record]:
-    """`masks` says whether `pred_masks` must be there."""
-
-    def grounded(record: Record, photo: Photo) -> Record:
-        given = record["pred_masks"] if masks else record.get("pred_masks", [])
-        rles = [as_rle(mask, photo.size) for mask in given]
-        check_runs(rles, f"image {photo.id}")
-        return {**grounded_text(record), "pred_masks": rles}
-
-    if not path.is_dir() or (path / "predictions.jsonl").exists():
-        return _one_each(path, _read(path), photos, subset, grounded)
-    known, records = Ids(photo.id for photo in photos), []
-    for file in sorted(path.glob("*.json")):
-        if known[file.stem] is not None:
-            record = read_json(file)
-            if isinstance(record, dict) and len(record) == 1 and "caption" not in record:
-                [record] = record.values()
-            if not isinstance(record, dict):
-                raise DataError(f"{file} should hold one object with a caption, phrases and masks.")
-            # The id leads, so that a message that quotes the record shows it.
-            records.append({"image_id": file.stem} | record | {"image_id": file.stem})
-    return _one_each(path, records, photos, subset, grounded)

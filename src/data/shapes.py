@@ -68,10 +68,19 @@ def as_rle(segmentation: Any, size: Size | None) -> Record:
         raise ValueError(f"its mask is {width}x{height}, but its image is {size[0]}x{size[1]}")
     rle: Any = {"size": [height, width], "counts": segmentation["counts"]}
     if isinstance(rle["counts"], list):
-        return _as_text(rle_tools.frPyObjects(rle, height, width))
+        rle = _as_text(rle_tools.frPyObjects(rle, height, width))
     if not re.fullmatch("[0-o]*[0-O]", rle["counts"]):
         raise ValueError("its counts are not compressed RLE (for bytes, write counts.decode())")
     return rle
+
+
+def as_rles(segmentations: Any, size: Size | None, where: str) -> list[Record]:
+    """One image's masks, checked."""
+    if not isinstance(segmentations, list):
+        raise TypeError("its masks are not a list")
+    rles = [as_rle(segmentation, size) for segmentation in segmentations]
+    check_runs(rles, where)
+    return rles
 
 
 def check_runs(rles: list[Record], where: str) -> None:

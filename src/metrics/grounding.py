@@ -6,7 +6,19 @@ from typing import Any
 import numpy as np
 from pycocotools import mask as rle_tools
 
+from .detection import Objects, coco_metrics
+
 Similarity = Callable[[str, str], float]
+
+
+def ap50(truths: Objects, masks: Objects, credit_id_0: bool) -> float | None:
+    """COCO's mask AP at IoU 0.5, with one category and one score. Images rank as given."""
+    wanted = [
+        [truth | {"category_id": 1, "credited": credit_id_0 or truth["id"] != 0} for truth in each]
+        for each in truths
+    ]
+    found = [[{"category_id": 1, "score": 1.0, "segmentation": m} for m in each] for each in masks]
+    return coco_metrics(wanted, found, {1: "object"}, "segm")["AP50"]
 
 
 def mask_ious(truths: list[Any], masks: list[Any]) -> np.ndarray:

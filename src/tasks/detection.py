@@ -23,7 +23,7 @@ from muster.data.shapes import corners
 from muster.engine import InputError, Metrics, Prediction, Task
 from muster.metrics.detection import coco_metrics
 
-from .vision import Segmenter, detect, plain_name, require
+from .vision import NO_EVALUATION_SET, Segmenter, detect, plain_name, require
 
 log = logging.getLogger(__name__)
 
@@ -77,10 +77,12 @@ class Detection(Task):
         return read_coco(self.annotations, self.iou_type)
 
     def train_data(self) -> Targets:
+        if self.annotations is None:
+            raise InputError(NO_EVALUATION_SET)
         require("scipy")  # the loss matches boxes with it
         coco = read_coco(self.train_annotations, "bbox") if self.train_annotations else self.truth
         if not any(photo.annotations for photo in coco.photos):
-            raise InputError("Training needs boxes: set data.annotations to a COCO file with some.")
+            raise InputError(f"{self.train_annotations or self.annotations} has no boxes.")
         if not self.train_annotations:
             log.info("Training on the evaluation set. data.train_annotations names a separate one.")
         self.trained_on = self.trained_on or coco.categories
@@ -111,9 +113,10 @@ class Detection(Task):
 
     def match_categories(self, labels: dict[int, str]) -> dict[int, Id]:
         """Each label's category id. Names decide, since every export numbers them anew."""
+        # A fine-tuned model's own ids are those of its training file; any other's, its labels.
         own = dict(enumerate(self.trained_on)) or {label: label for label in labels}
         categories = self.truth.categories
-        if not categories:
+        if not categories:  # no ground truth: the model's categories serve
             self.truth.categories = {own[label]: name for label, name in labels.items()}
             return own
         exact = {name: id for id, name in categories.items()}
@@ -157,15 +160,8 @@ class Detection(Task):
         predictions = []
         found = detect(model, [image for _, image in batch], self.threshold)
         for (photo, image), records in zip(batch, found, strict=True):
-            detections = [
-                {
-                    "category_id": self.category_of[r["label"]],
-                    "score": r["score"],
-                    "bbox": r["bbox"],
-                }
-                for r in records
-                if r["label"] in self.category_of
-            ]
+            known = [record for record in records if record["label"] in self.category_of]
+            detections = [{"category_id": self.category_of[r.pop("label")], **r} for r in known]
             if self.sam is not None:
                 # The boxes go: beside one, COCO's scorer would take its area for the mask's.
                 masks = self.sam.to(model.device)(image, [d.pop("bbox") for d in detections])
@@ -179,7 +175,7 @@ class Detection(Task):
 
     def export(self, predictions: list[Prediction], data: Photos, folder: Path) -> None:
         results = [{"image_id": p["id"], **d} for p in predictions for d in p["detections"]]
-        (folder / "results.json").write_text(json.dumps(results))
+        (folder / "coco_results.json").write_text(json.dumps(results))
         save_samples(folder, data, predictions[: self.pictures], self.panels)
 
     def panels(self, photo: Photo, prediction: Prediction) -> list[Panel]:
@@ -194,11 +190,14 @@ class Detection(Task):
             d | {"label": f"{names.get(d['category_id'], d['category_id'])} {d['score']:.2f}"}
             for d in best
         ]
-        predicted = f"Predicted: the best {len(best)} of {len(ranked)}", found[::-1]
-        return [(f"Ground truth: {photo.file_name}", truth), predicted][self.annotations is None :]
+        panels = [(f"Predicted: the best {len(best)} of {len(ranked)}", found[::-1])]
+        if self.annotations:
+            panels.insert(0, (f"Ground truth: {photo.file_name}", truth))
+        return panels
 
     def score(self, predictions: list[Prediction], data: Photos) -> Metrics:
         if self.annotations is None:
+            log.info("Nothing is scored without data.annotations.")
             return {}
         truths = {photo.id: photo.annotations for photo in data.photos}
         # Equal scores rank by image id, as in pycocotools.

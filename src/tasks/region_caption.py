@@ -1,4 +1,4 @@
-"""Captions the crop of each region. See docs/region-captioning.md."""
+"""Captions the crop of each region. See docs/region-caption.md."""
 
 import json
 import logging
@@ -18,10 +18,11 @@ from muster.data.drawing import Panel, save_samples
 from muster.data.images import Photos, list_photos
 from muster.data.regions import Region, read_regions
 from muster.data.results import read_captions
+from muster.data.shapes import Size
 from muster.engine import InputError, Metrics, Prediction, Task
 from muster.metrics.captions import caption_metrics
 
-from .vision import load, load_weights, quiet, require
+from .vision import NO_EVALUATION_SET, load, load_weights, quiet, require
 
 log = logging.getLogger(__name__)
 
@@ -57,11 +58,20 @@ def join(encoder: str, decoder: str) -> nn.Module:
     return model.float()
 
 
+def require_inside(region: Region, size: Size | None) -> None:
+    if region.box and size:
+        x1, y1, x2, y2 = region.box
+        if x1 >= size[0] or y1 >= size[1] or x2 < 0 or y2 < 0:
+            raise InputError(
+                f"The box of region {region.id} lies outside {region.file_name}, which is "
+                f"{size[0]}x{size[1]}. A bbox is x, y, width and height, in pixels."
+            )
+
+
 def crop(region: Region, image: Image) -> Image:
     """The pixels that the box touches."""
+    require_inside(region, image.size)
     x1, y1, x2, y2 = region.box or (0, 0, *image.size)
-    if x1 >= image.width or y1 >= image.height or x2 < 0 or y2 < 0:
-        raise InputError(f"The box of region {region.id} lies outside {region.file_name}.")
     left, top = max(0, math.floor(x1)), max(0, math.floor(y1))
     right, bottom = min(image.width, math.ceil(x2)), min(image.height, math.ceil(y2))
     part = image.crop((left, top, max(right, left + 1), max(bottom, top + 1)))
@@ -82,7 +92,7 @@ class RegionCaption(Task):
     subset: bool = False
     pictures: int = 6
 
-    training = False
+    training = False  # set by train_data, which the engine calls before it builds the model
 
     @cached_property
     def regions(self) -> list[Region]:
@@ -92,12 +102,14 @@ class RegionCaption(Task):
 
     def train_data(self) -> Photos:
         """One sample for each caption."""
+        if self.annotations is None:
+            raise InputError(NO_EVALUATION_SET)
         regions = read_regions(self.train_annotations) if self.train_annotations else self.regions
         pairs = [
             replace(r, annotations=[a]) for r in regions for a in r.annotations if a["caption"]
         ]
         if not pairs:
-            raise InputError("Training needs captions: set data.annotations to a file with some.")
+            raise InputError(f"{self.train_annotations or self.annotations} has no captions.")
         if not self.train_annotations:
             log.info("Training on the evaluation set. data.train_annotations names a separate one.")
         self.training = True
@@ -108,8 +120,10 @@ class RegionCaption(Task):
             require("pycocoevalcap")  # now, rather than after the last prediction
         return Photos(self.regions, self.images)
 
-    def check(self, data: Photos) -> None:
+    def check(self, data: Any) -> None:
         data.check()
+        for region in data.photos:
+            require_inside(region, region.size)
 
     def build_model(self, make: Callable[..., Any]) -> nn.Module:
         model = make()
@@ -123,19 +137,25 @@ class RegionCaption(Task):
 
     def collate(self, samples: list[tuple[Region, Image]]) -> Any:
         crops = [crop(*sample) for sample in samples]
-        options: dict[str, Any] = {"images": crops}
+        inputs = self.processor(**self.question(crops), return_tensors="pt")
+        return [region for region, _ in samples], dict(inputs)
+
+    def question(self, crops: list[Image]) -> dict[str, Any]:
+        """The processor's arguments. A chat model must be asked; others may be prompted."""
         if getattr(self.processor, "chat_template", None):
             ask = {"type": "text", "text": self.prompt or "Describe this image in one sentence."}
             chat = [{"role": "user", "content": [{"type": "image"}, ask]}]
             text = self.processor.apply_chat_template(chat, add_generation_prompt=True)
-            begun = text.startswith(str(self.tokenizer.bos_token))
-            options = {"images": [[image] for image in crops], "add_special_tokens": not begun}
-            options |= {"text": [text] * len(crops), "padding": True, "padding_side": "left"}
-        elif self.prompt and not self.joined:
-            options["text"] = [self.prompt] * len(crops)
-        return [region for region, _ in samples], dict(
-            self.processor(**options, return_tensors="pt")
-        )
+            return {
+                "images": [[image] for image in crops],
+                "text": [text] * len(crops),
+                "add_special_tokens": not text.startswith(str(self.tokenizer.bos_token)),
+                "padding": True,
+                "padding_side": "left",
+            }
+        if self.prompt and not self.joined:
+            return {"images": crops, "text": [self.prompt] * len(crops)}
+        return {"images": crops}
 
     def loss(self, model: nn.Module, batch: Any) -> tuple[Tensor, Tensor]:
         regions, inputs = batch
@@ -171,7 +191,7 @@ class RegionCaption(Task):
 
     def export(self, predictions: list[Prediction], data: Photos, folder: Path) -> None:
         results = [{"image_id": p["id"], "caption": p["caption"]} for p in predictions]
-        (folder / "results.json").write_text(json.dumps(results))
+        (folder / "coco_results.json").write_text(json.dumps(results))
         save_samples(folder, data, predictions[: self.pictures], self.panels)
 
     def panels(self, region: Region, prediction: Prediction) -> list[Panel]:
@@ -183,6 +203,7 @@ class RegionCaption(Task):
     def score(self, predictions: list[Prediction], data: Photos) -> Metrics:
         references = {region.id: region.references for region in self.regions}
         if not any(references.values()):
+            log.info("Nothing is scored without captions in data.annotations.")
             return {}
         captions = [p["caption"] for p in predictions]
         return caption_metrics(captions, [references[p["id"]] for p in predictions], self.meteor)

@@ -18,7 +18,13 @@ from muster.engine import InputError
 
 log = logging.getLogger(__name__)
 
-# DETR's checkpoints name a ResNet's weights as timm does. transformers' own has the same layers.
+NO_EVALUATION_SET = (
+    "Training needs data.annotations and data.images, to evaluate on. They are trained on too, "
+    "unless data.train_annotations names another file."
+)
+
+# DETR's checkpoints name a ResNet's weights as timm does, and timm needs torchvision.
+# transformers' own ResNet has the same layers, so it takes them under these names.
 RESNET_DEPTHS = {"resnet50": [3, 4, 6, 3], "resnet101": [3, 4, 23, 3]}
 RESNET_KEYS = {
     r"\.model\.conv1\.": ".model.embedder.embedder.convolution.",
@@ -77,11 +83,13 @@ def load_detector(
 ) -> nn.Module:
     """A detector that carries its `processor`. With `labels`, it tells those apart instead."""
     config, keys = load("AutoConfig", name), None
-    timm = getattr(config, "backbone_config", None)
-    depths = RESNET_DEPTHS.get(getattr(timm, "backbone", ""))
-    if timm and depths and timm.output_stride in (None, 32):
-        resnet = require("transformers").ResNetConfig(depths=depths, out_indices=timm.out_indices)
-        config.backbone_config, keys = resnet, RESNET_KEYS
+    backbone = getattr(config, "backbone_config", None)
+    depths = RESNET_DEPTHS.get(getattr(backbone, "backbone", ""))
+    if backbone and depths and backbone.output_stride in (None, 32):
+        config.backbone_config = require("transformers").ResNetConfig(
+            depths=depths, out_indices=backbone.out_indices
+        )
+        keys = RESNET_KEYS
     model = load_weights("AutoModelForObjectDetection", name, config=config, key_mapping=keys)
     if labels is not None:
         model = _with_labels(model, labels)

@@ -13,8 +13,8 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
 from muster.data.shapes import encode
+from support import SHARED, result
 
-SHARED = Path(__file__).resolve().parents[3] / "shared" / "data"
 TWELVE = [
     *("AP", "AP50", "AP75", "APs", "APm", "APl"),
     *("AR1", "AR10", "AR100", "ARs", "ARm", "ARl"),
@@ -39,8 +39,8 @@ def write(path: Path, value) -> Path:
     return path
 
 
-def lines(path: Path) -> list[dict]:
-    return [json.loads(line) for line in path.read_text().splitlines()]
+def metrics(run: Path) -> dict:
+    return result(run)["metrics"]
 
 
 def block(x: int, y: int, width: int, height: int) -> dict:
@@ -183,3 +183,28 @@ def tiny_captioner(folder: Path) -> tuple[Path, Path]:
     config.tokenizer_class = "PreTrainedTokenizerFast"
     hf.GPT2LMHeadModel(config).save_pretrained(decoder)
     return encoder, decoder
+
+
+def tiny_chat_model(folder: Path, words_of: str) -> Path:
+    import torch
+    import transformers as hf
+
+    torch.manual_seed(0)
+    special = {"pad_token": "<end>", "extra_special_tokens": {"image_token": "<image>"}}
+    tokenizer = hf.AutoTokenizer.from_pretrained(words_of, **special)
+    shape = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
+    config = hf.LlavaConfig(
+        vision_config=hf.CLIPVisionConfig(image_size=16, patch_size=8, **shape),
+        text_config=hf.LlamaConfig(vocab_size=len(tokenizer), intermediate_size=16, **shape),
+        image_token_index=tokenizer.image_token_id,
+    )
+    model = hf.LlavaForConditionalGeneration(config)
+    model.generation_config.suppress_tokens = [0, 2, tokenizer.image_token_id]  # so that it talks
+    model.save_pretrained(folder)
+    hf.LlavaProcessor(
+        hf.CLIPImageProcessorPil(size={"shortest_edge": 16}, crop_size=16),
+        tokenizer,
+        patch_size=8,
+        chat_template="<image> {{ messages[0].content[1].text }} ?",
+    ).save_pretrained(folder)
+    return folder

@@ -2,11 +2,12 @@
 
 import json
 import logging
+from functools import partial
 
 import numpy as np
 import pytest
 from coco.made import HEIGHT, WIDTH, block, instances, official, results, scored, write
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from pycocotools import mask as rle_tools
 
@@ -16,6 +17,8 @@ from muster.data.files import MAX_FILE_BYTES
 from muster.data.regions import read_regions
 from muster.data.shapes import as_rle, check_runs
 from muster.tasks.detection import Detection
+from muster.tasks.grounded_caption import GroundedCaption
+from muster.tasks.region_caption import RegionCaption
 
 
 def each(part, change):
@@ -132,6 +135,7 @@ def test_repairs_are_logged_once_and_a_clean_file_not_at_all(tmp_path, caplog):
         (each("annotations", lambda a: {"bbox": [1, 2, 3, float("nan")]}), "not finite"),
         (each("annotations", lambda a: {"segmentation": []}), "no mask"),
         (each("annotations", lambda a: {"segmentation": [[1, 2, 3, 4, 5, 1e12]]}), "in pixels"),
+        (each("annotations", lambda a: {"segmentation": {"size": [64, 96], "counts": []}}), "RLE"),
         (each("annotations", lambda a: {"image_id": "x"}), "No annotation"),
         (each("images", lambda i: {"id": 8}), "8.png has the id 8 too"),
         (each("images", lambda i: {"width": 10**7}), "limit of 1 to 80,000,000 pixels"),
@@ -172,7 +176,6 @@ def test_a_file_past_the_limit_is_not_read(tmp_path):
         read_coco(tmp_path / "truth.json", "bbox")
 
 
-@settings(max_examples=60, derandomize=True, deadline=None)
 @given(st.lists(st.lists(st.integers(1, 40_000), min_size=1, max_size=9), min_size=1, max_size=4))
 def test_runs_must_add_up_to_the_size(masks):
     rles = [as_rle({"size": [1, sum(runs)], "counts": runs}, None) for runs in masks]
@@ -256,3 +259,46 @@ def test_regions_with_one_annotation_id_are_numbered(tmp_path):
 
 def test_a_file_without_annotations_has_whole_photos(tmp_path):
     assert RegionCaptions(regions(tmp_path))[2] == (3, "3.jpg", [0, 0, 40, 30], "")
+
+
+JUNK = [None, True, 0, -1, 0.5, 1e999, 10**30, "", "x", [], [[]], [None], ["x"] * 4, {}, {"a": 1}]
+
+
+def spoiled(value):
+    """Copies of `value` in which one part is junk or is gone. Of a list, the first item."""
+    yield from JUNK
+    if isinstance(value, dict):
+        for key in value:
+            yield {k: v for k, v in value.items() if k != key}
+            yield from (value | {key: part} for part in spoiled(value[key]))
+    elif isinstance(value, list):
+        yield from ([part, *value[1:]] for part in spoiled(value[0]))
+
+
+@pytest.mark.parametrize("kind", ["bbox", "segm", "region", "grounded"])
+def test_any_one_wrong_value_is_scored_or_plainly_refused(tmp_path, kind):
+    file, path = instances(1), str(tmp_path / "truth.json")
+    file["annotations"][1] |= uncompressed(file["annotations"][1])
+    if kind == "segm":
+        file["annotations"].reverse()
+    found = results(file, "segm")
+    if kind == "region":
+        make = partial(RegionCaption, path, meteor=False)
+        found = [{"image_id": a["id"], "caption": "a block"} for a in file["annotations"]]
+    elif kind == "grounded":
+        make = partial(GroundedCaption, None, path, path, meteor=False)
+        masks = [record["segmentation"] for record in found]
+        found = [{"image_id": 8, "caption": "a block", "phrases": ["a"], "pred_masks": masks}]
+    else:
+        make, found = partial(Detection, path, iou_type=kind), results(file, kind)
+
+    cases = [(bad, found) for bad in spoiled(file)] + [(file, bad) for bad in spoiled(found)]
+    refusals = 0
+    for truth, predictions in cases:
+        write(tmp_path / "truth.json", truth)
+        try:
+            values = scored(make(), write(tmp_path / "found.json", predictions)).values()
+            assert all(value is None or 0 <= value <= 10 for value in values), (truth, predictions)
+        except DataError:
+            refusals += 1
+    assert 0 < refusals < len(cases)

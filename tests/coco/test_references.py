@@ -1,27 +1,33 @@
-"""The reference values for real COCO files and real model outputs, each to 1e-6."""
+"""evaluate.py gives the reference values for real COCO files and real model outputs, to 1e-6."""
 
 import json
 import shutil
 
 import pytest
-from coco.made import expected, scored, shared, write
+from coco.made import expected, metrics, scored, shared, write
 
 from muster.metrics.ptb import tokenize
 from muster.tasks.detection import Detection
 from muster.tasks.grounded_caption import GroundedCaption, phrase_similarity
 from muster.tasks.region_caption import RegionCaption
-from support import need
+from support import evaluate, need
+
+EXPORTS = "predictions.jsonl", "coco_results.json"
 
 
-def assert_close(metrics, reference):
-    assert {name: metrics[name] for name in reference} == pytest.approx(reference, abs=1e-6)
+def assert_close(values, reference):
+    assert {name: values[name] for name in reference} == pytest.approx(reference, abs=1e-6)
 
 
 @pytest.mark.parametrize("number", range(6))
-def test_detection(number):
+def test_detection(tmp_path, number):
     case = expected()["detection"][number]
-    task = Detection(str(shared(case["gt"])), iou_type=case["iou_type"], subset="image_ids" in case)
-    assert_close(scored(task, shared(case["results"])), case["metrics"])
+    truth, iou_type, subset = str(shared(case["gt"])), case["iou_type"], "image_ids" in case
+    keys = f"data.annotations={truth}", f"task.iou_type={iou_type}", f"task.subset={subset}"
+    evaluate(tmp_path, "task=detection", *keys, f"predictions={shared(case['results'])}").ok()
+    assert_close(metrics(tmp_path), case["metrics"])
+    task = Detection(truth, iou_type=iou_type, subset=subset)
+    assert all(scored(task, tmp_path / name) == metrics(tmp_path) for name in EXPORTS)
 
 
 def test_areas_that_are_taken_from_polygons_are_cocos_own(tmp_path):
@@ -38,25 +44,44 @@ def test_tokenizer():
     assert [[raw, tokenize(raw)] for raw, _ in pairs] == pairs
 
 
-@pytest.mark.parametrize("meteor", [False, pytest.param(True, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("number", range(4))
-def test_captions(number, meteor):
+def test_captions_without_meteor(number):
     case = expected()["captions"][number]
-    need(not meteor or shutil.which("java"), "METEOR needs Java")
-    task = RegionCaption(str(shared(case["gt"])), meteor=meteor, subset=True)
-    reference = case["metrics"] | ({} if meteor else {"METEOR": None})
-    assert_close(scored(task, shared(case["results"])), reference)
+    task = RegionCaption(str(shared(case["gt"])), meteor=False, subset=True)
+    assert_close(scored(task, shared(case["results"])), case["metrics"] | {"METEOR": None})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("number", range(4))
+def test_captions(tmp_path, number):
+    case = expected()["captions"][number]
+    need(shutil.which("java"), "METEOR needs Java")
+    truth = str(shared(case["gt"]))
+    keys = f"data.annotations={truth}", "task.subset=true", f"predictions={shared(case['results'])}"
+    evaluate(tmp_path, "task=region_caption", *keys).ok()
+    assert_close(metrics(tmp_path), case["metrics"])
+    task = RegionCaption(truth, meteor=False, subset=True)
+    for name in EXPORTS:
+        assert scored(task, tmp_path / name) == metrics(tmp_path) | {"METEOR": None}
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("number", range(2))
-def test_grounded_captions(number):
+def test_grounded_captions(tmp_path, number):
     case = expected()["gcg"]["splits"][number]
     need(shutil.which("java"), "METEOR needs Java")
-    files = (str(shared(f"gcg/{case['split']}_gcg_coco_{n}_gt.json")) for n in ("caption", "mask"))
+    texts, masks = (
+        shared(f"gcg/{case['split']}_gcg_coco_{n}_gt.json") for n in ("caption", "mask")
+    )
+    keys = f"data.captions={texts}", f"data.masks={masks}"
+    evaluate(
+        tmp_path, "task=grounded_caption", *keys, f"predictions={shared('gcg/predictions')}"
+    ).ok()
     name = "recall_skip_instead_of_stop"
-    reference = case["metrics"] | {name: case["variants"][name]}
-    assert_close(scored(GroundedCaption(None, *files), shared("gcg/predictions")), reference)
+    assert_close(metrics(tmp_path), case["metrics"] | {name: case["variants"][name]})
+    task = GroundedCaption(None, str(texts), str(masks), meteor=False)
+    for name in ("predictions.jsonl", "glamm_results"):
+        assert scored(task, tmp_path / name) == metrics(tmp_path) | {"METEOR": None}
 
 
 @pytest.mark.slow

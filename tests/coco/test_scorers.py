@@ -8,7 +8,7 @@ import pytest
 from coco.made import HEIGHT, WIDTH, block, instances, official, scored, write
 
 from muster.data import DataError
-from muster.data.results import parse_grounded
+from muster.data.grounded import parse_grounded
 from muster.metrics.captions import caption_metrics
 from muster.metrics.grounding import mask_ious, matched_iou, matches
 from muster.metrics.ptb import tokenize

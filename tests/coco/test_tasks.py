@@ -2,21 +2,27 @@
 
 import json
 import logging
-import sys
 from functools import partial
 
-import numpy as np
 import pytest
 import torch
-from coco.made import HEIGHT, WIDTH, block, instances, official, scored, tiny_detector, write
+from coco.made import (
+    HEIGHT,
+    WIDTH,
+    instances,
+    official,
+    tiny_chat_model,
+    tiny_detector,
+    write,
+)
 from PIL import Image
 
 from muster.data.regions import Region
 from muster.engine import InputError
 from muster.tasks.detection import Detection
-from muster.tasks.grounded_caption import GroundedCaption
+from muster.tasks.grounded_caption import DetectAndSegment, GroundedCaption
 from muster.tasks.region_caption import RegionCaption, crop, load_captioner
-from muster.tasks.vision import detect, load_detector, require
+from muster.tasks.vision import detect, load_detector
 
 
 @torch.no_grad()
@@ -97,7 +103,7 @@ def test_exported_detections_score_the_same_in_pycocotools(blocks, tmp_path, iou
     task.train_data()
     predictions = predicted(task, partial(load_detector, blocks.detector))
     task.export(predictions, task.eval_data(), tmp_path)
-    found = json.loads((tmp_path / "results.json").read_text())
+    found = json.loads((tmp_path / "coco_results.json").read_text())
     assert len(found) == 30 and {"bbox": "bbox", "segm": "segmentation"}[iou_type] in found[0]
     # Random weights find nothing, so some of their detections are made the truth.
     file = instances() | {
@@ -121,7 +127,7 @@ def test_without_annotations_it_predicts_and_scores_nothing(blocks, tmp_path):
         predictions = predicted(task, make)
         assert [p["id"] for p in predictions] == ["10", "11", "12", "8", "9"]
         task.export(predictions, task.eval_data(), tmp_path)
-        assert json.loads((tmp_path / "results.json").read_text())[0]["image_id"] == "10"
+        assert json.loads((tmp_path / "coco_results.json").read_text())[0]["image_id"] == "10"
         assert task.score(predictions, task.eval_data()) == {}
 
 
@@ -155,30 +161,40 @@ def test_a_saved_captioner_loads_by_its_folder(blocks, tmp_path):
     assert task.pretrained
 
 
-def test_a_model_may_return_glamms_text_and_mask_logits(blocks, tmp_path):
-    class Glamm(torch.nn.Module):
-        def forward(self, image):
-            red = (np.array(image) == (255, 0, 0)).all(-1)
-            return {"caption": "See <p>a block</p> [SEG] .", "masks": torch.tensor(red[None] - 0.5)}
+def test_a_chat_model_is_asked_and_only_its_answer_is_kept(blocks, tmp_path):
+    task = RegionCaption(blocks.annotations, blocks.images, prompt="a plain", max_tokens=3)
+    model = load_captioner(str(tiny_chat_model(tmp_path, blocks.decoder)), "", "")
+    captions = [p["caption"].split() for p in predicted(task, lambda: model)]
+    assert len(captions) == 10 and all(0 < len(words) <= 3 for words in captions)
+    _, inputs = task.collate([task.eval_data()[0]])
+    assert task.tokenizer.decode(inputs["input_ids"][0]) == "<image> " * 4 + "a plain ?"
+    task.train_data()
+    with pytest.raises(InputError, match="Only a VisionEncoderDecoderModel is trained"):
+        task.build_model(lambda: model)
 
+
+def test_the_baseline_names_each_mask_in_its_caption(blocks):
     task = GroundedCaption(blocks.images)
-    predictions = predicted(task, Glamm)
-    result = {
-        "caption": "See a block .",
-        "phrases": ["a block"],
-        "pred_masks": [block(2, 4, 20, 16)],
-    }
-    assert predictions[3] == {"id": "8", **result}
-    task.export(predictions, task.eval_data(), tmp_path)
-    assert json.loads((tmp_path / "results" / "8.json").read_text()) == {"image_id": "8", **result}
-    assert task.read_predictions(tmp_path / "results", task.eval_data()) == predictions
-    assert scored(task, tmp_path / "results") == {}
+    make = partial(DetectAndSegment, blocks.detector, blocks.sam)
+    first = predicted(task, partial(make, 0.0))[0]
+    assert len(first["phrases"]) == len(first["pred_masks"]) == 6
+    assert all(phrase in first["caption"] for phrase in first["phrases"])
+    nothing = {"id": "10", "caption": "A photo.", "phrases": [], "pred_masks": []}
+    assert predicted(task, partial(make, 1.0))[0] == nothing
 
 
-def test_a_missing_extra_is_named_with_its_install_command(monkeypatch):
-    monkeypatch.setitem(sys.modules, "pycocoevalcap", None)
-    with pytest.raises(InputError, match=r'needs pycocoevalcap.*pip install -e ".\[coco\]"'):
-        require("pycocoevalcap")
+def test_a_region_outside_its_photo_is_found_before_a_model_loads(blocks, tmp_path):
+    file = instances()
+    file["annotations"][-1]["bbox"] = [WIDTH, 0, 5, 5]
+    task = RegionCaption(str(write(tmp_path / "truth.json", file)), blocks.images)
+    with pytest.raises(InputError, match=r"region 110 lies outside 12\.png, which is 96x64"):
+        task.check(task.eval_data())
+
+
+@pytest.mark.parametrize("task", [Detection, RegionCaption])
+def test_training_asks_at_once_for_a_set_to_evaluate_on(blocks, task):
+    with pytest.raises(InputError, match=r"Training needs data\.annotations"):
+        task(images=blocks.images, train_annotations=blocks.annotations).train_data()
 
 
 def test_a_folder_that_holds_no_model_is_named(tmp_path):
