@@ -105,7 +105,7 @@ class Exact(DataParallel):
     def exchange(self, bucket: int, root: range, nodes: list[list[range]]) -> None:
         """Each rank finishes the tree for one slice of the bucket, then all share their slices."""
         flat = self.buckets.flats[bucket]
-        width, sums = len(flat) // self.world_size, {}
+        width, sums = len(flat) // self.world_size, dict[range, Tensor]()
         for depth in range(max(map(len, nodes))):
             widths = [width if depth < len(theirs) else 0 for theirs in nodes]
             sent = self.stack[depth].flats[bucket] if widths[self.rank] else flat[:0]

@@ -101,13 +101,19 @@ def load(
     # They inherit this mask and keep it.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, signals.STOP_SIGNALS)
     try:
-        items = iter(loader)
+        items: Any = iter(loader)
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-    for item in items:
-        if isinstance(item, Exception):
-            raise item
-        yield item
+    try:
+        for item in items:
+            if isinstance(item, Exception):
+                raise item
+            yield item
+    finally:
+        # Python's exit would send them SIGTERM, and then wait for ever.
+        items._shutdown_workers()
+        for worker in items._workers:
+            worker.kill()
 
 
 def _as_is(item: Any) -> Any:

@@ -80,7 +80,7 @@ def recompute_activations(blocks: list[nn.Module]) -> None:
         options: dict[str, Any] = {"use_reentrant": False}
         if any(getattr(module, "track_running_stats", False) for module in block.modules()):
             options["context_fn"] = lambda block=block: (nullcontext(), _spare_buffers(block))
-        block.forward = partial(checkpoint, block.forward, **options)  # type: ignore[method-assign]
+        block.forward = partial(checkpoint, block.forward, **options)
 
 
 @contextmanager

@@ -36,7 +36,9 @@ class Weights(NamedTuple):
 
 def split_state(model: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
     """The state that training changes, and the frozen rest. Tied weights stand once."""
-    changing, frozen, seen = {}, {}, set()
+    changing: dict[str, Any] = {}
+    frozen: dict[str, Any] = {}
+    seen = set()
     for name, value in model.state_dict(keep_vars=True).items():
         if isinstance(value, nn.Parameter) and id(value) in seen:
             continue

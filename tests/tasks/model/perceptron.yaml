@@ -1,0 +1,2 @@
+_target_: toy.perceptron
+width: 32
