@@ -1,4 +1,4 @@
-"""The commands: `muster train`, which is train.py, `muster evaluate`, `status`, `report`, `cancel`."""
+"""The commands. train.py is `muster train`, and evaluate.py is `muster evaluate`."""
 
 import os
 import sys

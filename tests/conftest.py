@@ -1,5 +1,6 @@
 import os
 import shutil
+import signal
 import subprocess
 import tempfile
 
@@ -10,6 +11,9 @@ import support
 
 # A stray SLURM command must reach neither the site's cluster nor, in search of one, DNS.
 os.environ["SLURM_CONF"] = os.devnull
+
+# A shell ignores Ctrl-C in what it runs in the background, and children would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile("quick", derandomize=True, deadline=None, database=None, max_examples=50)
 settings.load_profile("quick")

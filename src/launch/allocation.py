@@ -29,11 +29,14 @@ def shape(cfg: DistConfig, environ: Mapping[str, str]) -> dict[str, Any]:
         nproc = int(environ["SLURM_NTASKS_PER_NODE"].partition("(")[0])
     if not nproc and (not tasks or nodes < allocated):
         nproc = tasks // allocated or gpus or 1
+    cpus = int(environ.get("SLURM_CPUS_PER_TASK", 0))
+    affordable = int(environ.get("SLURM_CPUS_ON_NODE", 1)) // nproc if nproc else cpus or 1
     return {
         "nodes": nodes,
         "ntasks": nodes * nproc or tasks,
         "ntasks_per_node": nproc or None,
-        "cpus_per_task": cfg.cpus or environ.get("SLURM_CPUS_PER_TASK"),
+        "cpus_per_task": cfg.cpus or min(cpus, affordable) or None,
+        "overcommit": not affordable,  # more ranks than CPUs
     }
 
 

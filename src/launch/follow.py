@@ -1,6 +1,7 @@
 """Shows submitted jobs until they have left the queue."""
 
 import codecs
+import re
 import shlex
 import sys
 import time
@@ -46,7 +47,7 @@ class Followed:
         said = self.log.read_bytes()[self.first :][-4000:] if self.log.exists() else b""
         lines = said.decode(errors="replace").strip().splitlines()
         own = [line for line in lines if not line.startswith(("srun:", "slurmstepd"))]
-        if not lines or ("CANCELLED" in "".join(lines[-8:]) and "*** JOB" in "".join(lines[-8:])):
+        if not lines or any(re.search(r"\*\*\* JOB .* CANCELLED", line) for line in lines[-8:]):
             status, cause = "interrupted", f"SLURM job {self.id} was ended before it could save"
         else:
             status, cause = "failed", f"SLURM job {self.id} ended: {(own or lines)[-1]}"
@@ -63,11 +64,9 @@ def follow(submitted: list[tuple[Job, str, dict[str, Any]]], home: Path) -> None
     try:
         _follow([Followed(*one) for one in submitted], home)
     except KeyboardInterrupt:
-        where = shlex.quote(str(home))
+        where, number = shlex.quote(str(home)), submitted[0][1].partition("_")[0]
         print(f"\nDetached; the job goes on.\n  To see it:    muster status {where}")
-        print(
-            f"  To cancel it: muster cancel {where}  (or scancel {submitted[0][1].partition('_')[0]})"
-        )
+        print(f"  To cancel it: muster cancel {where}  (or scancel {number})")
         raise SystemExit(INTERRUPTED) from None
 
 

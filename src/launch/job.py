@@ -16,6 +16,7 @@ from muster.runs.reuse import needs_running
 from muster.runs.table import format_value, harmless
 
 FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 75  # exit statuses
+METRICS_SHOWN = 12
 LAUNCHERS = ("auto", "single", "local", "env", "mpi", "slurm")
 BACKENDS = ("auto", "nccl", "gloo", "mpi")
 
@@ -125,8 +126,10 @@ class Job:
         return needs_running(self.run, self.command, self.config)
 
     def exit_status(self) -> int:
-        status = "completed" if self.detached else self.run.state().get("status")
-        return {"completed": 0, "interrupted": INTERRUPTED}.get(status or "", FAILED)
+        status = self.run.state().get("status")
+        # A run that was to get more steps still says `completed` if it never started again.
+        done = status == "completed" and not needs_running(self.run, self.command, self.config)
+        return 0 if done or self.detached else INTERRUPTED if status == "interrupted" else FAILED
 
     def objective(self) -> float | None:
         """What a sweeper gets. It takes None for a failed trial."""
@@ -136,9 +139,11 @@ class Job:
 
     def summary(self, outcome: str) -> str:
         metrics = self.run.result().get("metrics", {})
-        values = "  ".join(f"{name} {format_value(value)}" for name, value in metrics.items())
-        return (
-            harmless(f"{outcome}  {values}".strip()) + "\n" + harmless(f"Run folder: {self.folder}")
+        words = [f"{name} {format_value(value)}" for name, value in metrics.items()]
+        if len(words) > METRICS_SHOWN:
+            words[METRICS_SHOWN:] = [f"and {len(words) - METRICS_SHOWN} more in result.json"]
+        return "\n".join(
+            map(harmless, ["  ".join([outcome, *words]), f"Run folder: {self.folder}"])
         )
 
     def record_unseen_end(self, before: dict[str, Any], status: str, cause: str) -> None:

@@ -3,13 +3,14 @@
 @directives
 
 run=@run
+exec >>"$run/logs/slurm.log" 2>&1
 job=${SLURM_ARRAY_JOB_ID:+${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID}
 job=${job:-$SLURM_JOB_ID}
 restarts=${SLURM_RESTART_COUNT:-0}
 max_restarts=@max_restarts
 
 if ((restarts > max_restarts)); then
-    echo "Error: not starting again, as dist.max_restarts is $max_restarts." >&2
+    echo "Error: not starting again, as dist.max_restarts is $max_restarts."
     exit 75
 fi
 
@@ -43,7 +44,7 @@ else
 fi
 
 if ((restarts >= max_restarts)); then
-    echo "Error: $reason, but dist.max_restarts is $max_restarts." >&2
+    echo "Error: $reason, but dist.max_restarts is $max_restarts."
 elif [[ -z $ending ]]; then
     echo "Requeueing: $reason."
     scontrol requeue "$job"

@@ -124,8 +124,8 @@ def _plan(job: Job) -> tuple[int, list[str | None]]:
     nproc = (job.dist.nproc or default) if job.dist.launcher == "local" else 1
     if gpus and nproc * at_once > gpus:
         raise DistError(
-            f"{at_once} job(s) of {nproc} ranks need {nproc * at_once} GPUs, and this machine shows "
-            f"{gpus}. Lower dist.nproc or dist.parallel, or set CUDA_VISIBLE_DEVICES= for the CPU."
+            f"{nproc * at_once} ranks would run at once, and this machine shows {gpus} GPU(s). "
+            "Lower dist.nproc or dist.parallel, or set CUDA_VISIBLE_DEVICES= for the CPU."
         )
     if not gpus or at_once == 1:
         return nproc, [None] * at_once

@@ -10,7 +10,9 @@ from tqdm import tqdm
 
 from muster.runs.files import writing
 
-FILE_ONLY = {"file_only": True}  # as a record's `extra`
+notes = logging.getLogger("muster.rank")  # for the file alone
+notes.propagate = False
+notes.addHandler(logging.NullHandler())
 
 
 class Terminal(logging.Handler):
@@ -26,19 +28,21 @@ class Terminal(logging.Handler):
 @contextmanager
 def logging_to(file: Path, talkative: bool) -> Iterator[None]:
     terminal = Terminal(logging.INFO if talkative else logging.WARNING)
-    terminal.addFilter(lambda record: not hasattr(record, "file_only"))
     with writing(file):
         file.parent.mkdir(parents=True, exist_ok=True)
         kept = logging.FileHandler(file, encoding="utf-8", errors="backslashreplace")
     kept.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(name)s: %(message)s"))
     logging.raiseExceptions = False  # A full disk is reported by the write that matters.
-    logging.getLogger("httpx").setLevel(logging.WARNING)  # It logs every request to the Hub.
+    for name in ("httpx", "httpx2"):  # They log every request to the Hub.
+        logging.getLogger(name).setLevel(logging.WARNING)
     root = logging.getLogger()
     others, root.handlers = root.handlers, [terminal, kept]
     root.setLevel(logging.INFO)
+    notes.addHandler(kept)
     try:
         yield
     finally:
         root.handlers = others
+        notes.removeHandler(kept)
         with suppress(OSError):
             kept.close()

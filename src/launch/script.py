@@ -1,5 +1,6 @@
 """From `dist` settings to SLURM's options and a batch script. Users' text stays text."""
 
+import os
 import re
 import shlex
 import string
@@ -62,6 +63,7 @@ def _directives(cfg: DistConfig, home: Path, array: list[str]) -> list[str]:
         )
     # A warning earlier than this would leave a short job no time to work.
     margin = min(cfg.save_seconds, (seconds(cfg.time or "") or 10**9) // 4)
+    log = "%a/logs/slurm.log" if array else "logs/slurm.log"
     options = {
         "job-name": re.sub(r"[^\w.-]", "_", home.name, flags=re.ASCII),
         "nodes": cfg.nodes or 1,
@@ -70,7 +72,8 @@ def _directives(cfg: DistConfig, home: Path, array: list[str]) -> list[str]:
         "cpus-per-task": cfg.cpus,
         "time": cfg.time,
         "array": ",".join(array) + f"%{cfg.parallel}" * bool(cfg.parallel) if array else None,
-        "output": "%a/logs/slurm.log" if array else "logs/slurm.log",
+        # SLURM reads % and \ as patterns, in the folder too. The script logs by itself anyway.
+        "output": os.devnull if re.search(r"[%\\]", str(home)) else log,
         "open-mode": "append",
         "requeue": True,
         "signal": f"USR1@{margin}" if margin else None,

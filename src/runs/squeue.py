@@ -37,6 +37,7 @@ def call(*command: str, timeout: float) -> str:
 def read_queue(folders: Iterable[Path], timeout: float) -> dict[str, Job]:
     """The waiting and running jobs of the folders' owners, by id."""
     users = ",".join({str(folder.stat().st_uid) for folder in folders})
-    options = "--all", "--array", "--noheader", f"--user={users}", "--format=%i|%A|%T|%r|%o"
-    lines = [line.split("|", 4) for line in call("squeue", *options, timeout=timeout).splitlines()]
-    return {fields[0]: Job(*fields) for fields in lines if len(fields) == 5}
+    options = "--all", "--array", "--noheader", f"--user={users}", "--format=%i|%A|%T|%r|%o|"
+    # A job ends at "|\n" and not at a line's end, because a script's path may hold newlines.
+    jobs = [job.split("|", 4) for job in call("squeue", *options, timeout=timeout).split("|\n")]
+    return {fields[0]: Job(*fields) for fields in jobs if len(fields) == 5}

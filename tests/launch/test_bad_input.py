@@ -36,6 +36,7 @@ from support import ROOT, Process, evaluate, local, muster, result, train
         ("seed=${nothing}", "seed|nothing"),
         ("model._target_=nowhere.Net", "nowhere.Net|--config-dir"),
         ("model._target_=torch.nn.Nothing", "torch.nn.Nothing"),
+        ("task.augment=maybe", "task.augment|maybe"),
         ("+model.depth=3", "depth|model"),
         ("dist=local +task.depth=3", "depth|task"),
     ],

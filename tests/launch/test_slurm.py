@@ -10,6 +10,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import psutil
 import pytest
 import yaml
 
@@ -64,7 +65,9 @@ def under_way(folder, start=1):
 def batch(tmp_path, options, *command):
     script = tmp_path / "mine.sh"
     script.write_text(f"#!/bin/bash\n{shlex.join(map(str, command))}\n")
-    return Process("sbatch", "--wait", *options.split(), script, cwd=tmp_path)
+    return (
+        Process("sbatch", "--parsable", *options.split(), script, cwd=tmp_path).ok().stdout.strip()
+    )
 
 
 @pytest.fixture
@@ -112,8 +115,11 @@ def test_a_refusal_has_slurms_own_words(tmp_path, override, words):
     ],
 )
 def test_in_a_batch_script(tmp_path, alone, options, overrides, hosts):
-    run = batch(tmp_path, options, sys.executable, *train_command(None, "task=probe", *overrides))
-    assert run.wait().code == 0, [file.read_text() for file in tmp_path.glob("*.out")]
+    job = batch(tmp_path, options, sys.executable, *train_command(None, "task=probe", *overrides))
+    wait_until(lambda: not queue())
+    assert "ExitCode=0:0" in slurm("scontrol", "show", "job", job), next(
+        tmp_path.glob("*.out")
+    ).read_text()
     (folder,) = (tmp_path / "outputs").iterdir()
     assert weights(folder) == weights(alone)
     assert len(result(folder)["hosts"]) == hosts
@@ -134,14 +140,13 @@ def test_ctrl_c_in_salloc_saves(tmp_path, hold):
 @slow
 def test_a_requeued_batch_script_finds_its_folder(tmp_path, alone, hold):
     command = train_command(None, "task=probe", "dist=slurm", f"task.hold_while={hold}")
-    run = batch(tmp_path, "-N2 --requeue", "srun", sys.executable, *command)
+    job = batch(tmp_path, "-N2 --requeue", "srun", sys.executable, *command)
     (folder,) = wait_until(lambda: list(tmp_path.glob("outputs/*")))
     under_way(folder)
-    slurm("scontrol", "requeue", result(folder)["starts"][0]["slurm_job"])
+    slurm("scontrol", "requeue", job)
     wait_until(lambda: result(folder)["status"] == "interrupted")
     hold.unlink()
     wait_until(lambda: not queue(), 240)
-    run.kill()
     assert list(tmp_path.glob("outputs/*")) == [folder]
     assert weights(folder) == weights(alone)
 
@@ -279,15 +284,20 @@ def test_a_real_time_limit(tmp_path, hold):
 
 
 @slow
-def test_a_lost_node(tmp_path, alone, hold):
+def test_a_lost_node(tmp_path, alone, hold, cluster):
+    """The node's processes die and its daemon falls silent, long before SLURM would notice."""
     folder = tmp_path / "run"
     run = train(folder, *TWO_NODES, f"task.hold_while={hold}")
     wait_until(lambda: list(folder.glob("checkpoints/step_*")))
-    slurm("scontrol", "update", "nodename=127.0.0.3", "state=down", "reason=test")
+    daemon = psutil.Process(int(Path(cluster, "pid", "127.0.0.3.pid").read_text()))
+    rank = psutil.Process(int(re.search(r"pid (\d+)", (folder / "logs/rank1.log").read_text())[1]))
+    daemon.suspend()
     try:
-        wait_until(lambda: "RUNNING" not in queue())
+        for process in (rank.parent(), rank):
+            process.kill()
+        wait_until(lambda: "Requeueing: a node" in run.stdout or run.code is not None, 240)
     finally:
-        slurm("scontrol", "update", "nodename=127.0.0.3", "state=resume")
+        daemon.resume()
     hold.unlink()
     run.ok()
     assert result(folder)["starts"][1]["step"] >= 4
@@ -317,7 +327,7 @@ def test_a_sweep_with_a_preempted_and_a_failing_job(tmp_path, alone, hold):
     assert sorted(queue()) == ["PENDING", "RUNNING"]
     slurm("srun", "--partition=high", "--nodes=2", "--exclusive", "true")
     stopped = result(sweep / "0")
-    assert stopped["status"] == "interrupted"
+    assert (stopped["status"], stopped["cause"]) == ("interrupted", "stopped by SIGTERM")
     hold.unlink()
     assert run.wait(400).code == 1
 
