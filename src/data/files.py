@@ -1,6 +1,7 @@
 """JSON files, their ids, and messages that point at the record at fault."""
 
 import json
+import math
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, TypeVar
@@ -20,26 +21,31 @@ class DataError(ValueError):
 
 def read_json(path: Path) -> Any:
     """A .jsonl file becomes the list of its lines' values."""
-    where = str(path)
     try:
         if (size := path.stat().st_size) > MAX_FILE_BYTES:
             raise DataError(
                 f"{path} has {size:,} bytes, past the limit of {MAX_FILE_BYTES >> 30} GiB. "
                 f"Split it, or raise MAX_FILE_BYTES in {__file__}."
             )
-        if path.suffix.lower() != ".jsonl":
-            return json.loads(path.read_bytes())
-        values = []
-        for number, line in enumerate(path.read_bytes().splitlines(), 1):
-            where = f"{path}, line {number}"
-            values += [json.loads(line)] if line.strip() else []
-        return values
+        content = path.read_bytes()
     except OSError as error:
         raise DataError(f"Cannot read {path}: {error.strerror}.") from None
+    if path.suffix.lower() != ".jsonl":
+        return _parse(content, str(path))
+    lines = enumerate(content.splitlines(), 1)
+    return [_parse(line, f"{path}, line {number}") for number, line in lines if line.strip()]
+
+
+def _parse(content: bytes, where: str) -> Any:
+    try:
+        return json.loads(content)
     except UnicodeDecodeError as error:
         raise DataError(f"{where} is not UTF-8 ({error}). Save it as UTF-8.") from None
-    except (json.JSONDecodeError, RecursionError) as error:
-        raise DataError(f"{where} is not valid JSON: {error}") from None
+    except (ValueError, RecursionError) as error:
+        raise DataError(
+            f"{where} is not valid JSON: {error}. A .jsonl file holds one value a line and any "
+            "other file one in all, without comments or trailing commas."
+        ) from None
 
 
 def parse_each(records: Any, parse: Callable[[Record], T], where: str) -> list[T]:
@@ -67,7 +73,16 @@ def as_id(value: Any) -> Id:
     return value
 
 
-def as_number(id: Any) -> Any:
+def as_float(value: Any, name: str) -> float:
+    try:
+        if math.isfinite(number := float(value)):
+            return number
+    except (TypeError, ValueError):
+        pass
+    raise ValueError(f"its {name} holds {value!r:.40}, which is not a finite number")
+
+
+def numeric_id(id: Any) -> Any:
     return int(id) if isinstance(id, str) and id.strip().isdecimal() else id
 
 
@@ -76,10 +91,10 @@ class Ids(dict[Any, Any]):
 
     def __init__(self, known: Iterable[Id]) -> None:
         exact = {id: id for id in known}
-        super().__init__({as_number(id): id for id in exact} | exact)
+        super().__init__({numeric_id(id): id for id in exact} | exact)
 
     def __missing__(self, id: Any) -> Id | None:
-        return self.get(as_number(id))
+        return self.get(numeric_id(id))
 
 
 def some(items: Iterable[Any], separator: str = ", ", most: int = 20) -> str:

@@ -46,7 +46,7 @@ def read_scenes(captions: str | None, masks: str | None, images: str | None) -> 
 
 def _described(photo: Photo) -> Scene:
     references = [a["caption"] for a in photo.annotations if a["caption"]]
-    labels = next((a["labels"] for a in photo.annotations if a["labels"]), [])
+    labels: list[str] = next((a["labels"] for a in photo.annotations if a["labels"]), [])
     return Scene(photo.id, photo.file_name, photo.size, references=references, labels=labels)
 
 

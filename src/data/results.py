@@ -4,13 +4,12 @@ Every reader returns one record a photo, with its `id`, in the order of the phot
 """
 
 import logging
-import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from .files import DataError, Id, Ids, Record, as_id, parse_each, read_json, some
+from .files import DataError, Id, Ids, Record, as_float, as_id, parse_each, read_json, some
 from .images import Photo
 from .shapes import Size, as_box, as_rle, check_runs
 
@@ -83,9 +82,7 @@ def read_detections(
         if (category := category_ids[record["category_id"]]) is None:
             category = as_id(record["category_id"])
             unknown[category] += 1
-        found: Record = {"category_id": category, "score": float(record["score"])}
-        if not math.isfinite(found["score"]):
-            raise ValueError("its score is not finite")
+        found: Record = {"category_id": category, "score": as_float(record["score"], "score")}
         if record.get("bbox") or not record.get("segmentation"):
             found["bbox"] = as_box(record["bbox"])
         if iou_type == "segm" or "bbox" not in found:

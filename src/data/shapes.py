@@ -1,20 +1,19 @@
 """Boxes and masks, from every spelling that COCO allows to one: x y w h, and compressed RLE."""
 
-import math
 import re
 from typing import Any
 
 import numpy as np
 from pycocotools import mask as rle_tools
 
-from .files import DataError, Record
+from .files import DataError, Record, as_float
 
 MAX_PIXELS = 80_000_000
 Size = tuple[int, int]  # width, height
 
 
 def as_size(width: Any, height: Any) -> Size:
-    size = int(float(width)), int(float(height))
+    size = int(as_float(width, "width")), int(as_float(height, "height"))
     if min(size) < 1 or size[0] * size[1] > MAX_PIXELS:
         raise ValueError(f"{size[0]}x{size[1]} is outside the limit of 1 to {MAX_PIXELS:,} pixels")
     return size
@@ -23,10 +22,7 @@ def as_size(width: Any, height: Any) -> Size:
 def as_box(values: Any) -> list[float]:
     if not isinstance(values, list) or len(values) != 4:
         raise ValueError("a bbox is a list of four numbers: x, y, width, height")
-    box = list(map(float, values))
-    if not math.isfinite(sum(box)):
-        raise ValueError("its bbox is not finite")
-    return box
+    return [as_float(value, "bbox") for value in values]
 
 
 def corners(box: list[float]) -> list[float]:

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from muster.data.coco import Coco, read_coco
 from muster.data.drawing import Panel, save_samples
-from muster.data.files import Id, as_number, some
+from muster.data.files import Id, numeric_id, some
 from muster.data.images import Photo, Photos, list_photos
 from muster.data.results import read_detections
 from muster.data.shapes import corners
@@ -201,7 +201,7 @@ class Detection(Task):
             return {}
         truths = {photo.id: photo.annotations for photo in data.photos}
         # Equal scores rank by image id, as in pycocotools.
-        ranked = sorted(predictions, key=lambda p: (isinstance(n := as_number(p["id"]), str), n))
+        ranked = sorted(predictions, key=lambda p: (isinstance(n := numeric_id(p["id"]), str), n))
         return coco_metrics(
             [truths[p["id"]] for p in ranked],
             [p["detections"] for p in ranked],

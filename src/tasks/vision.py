@@ -4,6 +4,7 @@ import importlib
 import itertools
 import logging
 import re
+import unicodedata
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -102,7 +103,7 @@ def load_detector(
 
 
 def plain_name(name: str) -> str:
-    return name.casefold().replace("_", " ")
+    return " ".join(unicodedata.normalize("NFKC", name).casefold().replace("_", " ").split())
 
 
 def _with_labels(old: Any, labels: list[str]) -> Any:

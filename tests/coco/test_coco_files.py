@@ -132,7 +132,8 @@ def test_repairs_are_logged_once_and_a_clean_file_not_at_all(tmp_path, caplog):
     [
         (without("annotations", "image_id"), "annotations, entry 1: it has no 'image_id'"),
         (each("annotations", lambda a: {"bbox": [1, 2, 3]}), "four numbers"),
-        (each("annotations", lambda a: {"bbox": [1, 2, 3, float("nan")]}), "not finite"),
+        (each("annotations", lambda a: {"bbox": [1, 2, 3, float("nan")]}), "its bbox holds nan"),
+        (each("images", lambda i: {"height": "n/a"}), "its height holds 'n/a'"),
         (each("annotations", lambda a: {"segmentation": []}), "no mask"),
         (each("annotations", lambda a: {"segmentation": [[1, 2, 3, 4, 5, 1e12]]}), "in pixels"),
         (each("annotations", lambda a: {"segmentation": {"size": [64, 96], "counts": []}}), "RLE"),
@@ -158,10 +159,11 @@ def test_a_broken_file_is_refused_with_the_cause(tmp_path, change, cause):
     [
         (b'{"images": [', "not valid JSON"),
         (b"", "not valid JSON"),
+        (b"{}\n{}", "A .jsonl file holds one value a line"),
         (b"[" * 100_000, "not valid JSON"),
         ('{"images": "Bär"}'.encode("cp1252"), "not UTF-8"),
     ],
-    ids=["cut off", "empty", "nested", "cp1252"],
+    ids=["cut off", "empty", "lines", "nested", "cp1252"],
 )
 def test_text_that_is_no_json(tmp_path, content, cause):
     (tmp_path / "truth.json").write_bytes(content)
@@ -189,8 +191,8 @@ def test_runs_must_add_up_to_the_size(masks):
     ("change", "cause"),
     [
         ({"image_id": 999}, r"image ids that the data lacks \(1\): 999"),
-        ({"score": None}, "entry 1"),
-        ({"score": float("nan")}, "score is not finite"),
+        ({"score": None}, "entry 1: its score holds None"),
+        ({"score": float("nan")}, "its score holds nan, which is not a finite number"),
         ({"segmentation": {"size": [WIDTH, HEIGHT], "counts": "0"}}, "mask is 64x96"),
         ({"segmentation": {"size": [HEIGHT, WIDTH], "counts": "b'34'"}}, "counts.decode"),
         ({"segmentation": {"size": [HEIGHT, WIDTH], "counts": "34"}}, "image 8: .* cover 7 pixels"),

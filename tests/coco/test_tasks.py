@@ -61,6 +61,20 @@ def test_categories_are_matched_by_name_to_the_stored_ones(blocks, tmp_path, cap
         trainer.match_categories({0: "cat"})
 
 
+def test_names_match_whatever_their_case_spacing_and_composition(tmp_path):
+    file = instances()
+    for record, name in zip(
+        file["categories"], ["Hot\xa0Dog", "traffic_light", "Ba\u0308r"], strict=True
+    ):
+        record["name"] = name
+    task = Detection(str(write(tmp_path / "truth.json", file)))
+    assert task.match_categories({0: "bär", 1: "hot dog", 2: "traffic light"}) == {
+        0: 90,
+        1: 1,
+        2: 7,
+    }
+
+
 def test_targets_leave_out_crowds_and_stay_on_their_objects(blocks, tmp_path):
     file = instances(2)
     first, second, third, fourth = file["annotations"]
