@@ -1,26 +1,23 @@
 """Times `muster status` and `muster report` on made-up runs, each beside the plain way to do it.
 
-    python benchmarks/viewing.py
-
-Every figure is the wall time of a new process, the best of `--repeats`, with the files in the
-page cache. The page's time is Chromium's, from its start until every chart is drawn.
+Every figure is the wall time of a new process, with the files in the page cache.
 """
 
-import argparse
 import json
 import os
 import shutil
 import subprocess
 import sys
 import tempfile
-import time
+from collections.abc import Iterator
 from pathlib import Path
 
+import harness
 import numpy as np
 import yaml
+from harness import Row
 
 from muster.runs.folder import RunFolder
-from muster.runs.table import format_table
 
 PLAIN_STATUS = """
 import json, pathlib, sys
@@ -83,53 +80,42 @@ def write_runs(root: Path, runs: int, steps: int, log_every: int) -> None:
     (root / "sweep.json").write_text(json.dumps({"format": 1, "jobs": jobs}))
 
 
-def seconds(*command: object, repeats: int = 1) -> float:
-    times = []
-    for _ in range(repeats):
-        start = time.perf_counter()
-        subprocess.run([str(word) for word in command], check=True, capture_output=True)
-        times.append(time.perf_counter() - start)
-    return round(min(times), 2)
-
-
 def seconds_to_open(page: Path) -> float | None:
     if not (chromium := shutil.which("chromium")):
         return None
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         flags = [f"--user-data-dir={scratch}/profile", f"--screenshot={scratch}/page.png"]
         flags += ["--no-sandbox"] if os.geteuid() == 0 else []
-        return seconds(chromium, *CHROMIUM_FLAGS.split(), *flags, page.as_uri())
+        command = chromium, *CHROMIUM_FLAGS.split(), *flags, page.as_uri()
+        return harness.run_watched(command, stderr=subprocess.DEVNULL)[0]
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=100_000, help="of each run in the report")
-    parser.add_argument("--repeats", type=int, default=3)
-    args = parser.parse_args()
-    muster = sys.executable, "-m", "muster"
+def race(case: str, command: str, plain: str, root: Path, rounds: int) -> Row:
+    sides = {
+        "ours": lambda: harness.run_watched([sys.executable, "-m", "muster", command, root]),
+        "plain": lambda: harness.run_watched([sys.executable, "-c", plain, root]),
+    }
+    ends = harness.interleave(sides, min(rounds, 3)).values()
+    times = [[seconds for seconds, _ in side] for side in ends]
+    return harness.compare(case, "a plain script", None, *times)
 
-    def compare(work: str, command: str, plain: str, root: Path) -> dict[str, object]:
-        return {
-            "work": work,
-            "muster s": seconds(*muster, command, root, repeats=args.repeats),
-            "plain s": seconds(sys.executable, "-c", plain, root, repeats=args.repeats),
-        }
 
+def status(rounds: int) -> Iterator[Row]:
     with tempfile.TemporaryDirectory() as scratch:
         write_runs(root := Path(scratch), 1000, 10_000, 10)
-        results = [compare("status, 1000 runs", "status", PLAIN_STATUS, root)]
-    for log_every in (10, 1):
-        with tempfile.TemporaryDirectory() as scratch:
-            write_runs(root := Path(scratch), 100, args.steps, log_every)
-            work = f"report, 100 runs, {args.steps} steps, log_every={log_every}"
-            results.append(compare(work, "report", PLAIN_REPORT, root))
-            results[-1] |= {
-                "muster MB": round((root / "report.html").stat().st_size / 1e6, 1),
-                "plain MB": round((root / "plain.html").stat().st_size / 1e6, 1),
-                "opens in s": seconds_to_open(root / "report.html"),
-            }
-    print(format_table(results))
+        yield race("Status of 1,000 runs", "status", PLAIN_STATUS, root, rounds)
+
+
+def report(rounds: int) -> Iterator[Row]:
+    with tempfile.TemporaryDirectory() as scratch:
+        write_runs(root := Path(scratch), 100, 100_000, 10)
+        row = race("Report of 100 runs of 100,000 steps", "report", PLAIN_REPORT, root, rounds)
+        ours, plain = ((root / name).stat().st_size / 1e6 for name in ("report.html", "plain.html"))
+        row.note = f"a page of {ours:.0f} MB against {plain:.0f} MB"
+        if opening := seconds_to_open(root / "report.html"):
+            row.note += f", which Chromium draws {opening:.1f} s after its start"
+        yield row
 
 
 if __name__ == "__main__":
-    main()
+    harness.main({"status": status, "report": report}, __doc__)

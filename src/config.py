@@ -2,6 +2,7 @@
 
 import dataclasses
 import difflib
+import functools
 import hashlib
 import os
 import re
@@ -14,6 +15,7 @@ from typing import Any, TypeVar
 
 from hydra.core.config_store import ConfigStore
 from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import ChoiceSweep
 from hydra.experimental.callback import Callback
 from omegaconf import DictConfig, OmegaConf, open_dict, read_write
 from omegaconf.errors import OmegaConfBaseException
@@ -61,7 +63,7 @@ def absolute(path: object) -> str:
 
 
 def plain(node: Any, resolve: bool = True) -> Any:
-    return OmegaConf.to_container(node, resolve=resolve, throw_on_missing=True)
+    return OmegaConf.to_container(node, resolve=resolve, throw_on_missing=resolve)
 
 
 def map_text(change: Callable[[str], str], value: Any) -> Any:
@@ -77,12 +79,15 @@ def as_text(value: Any) -> Any:
     return map_text(lambda text: re.sub(r"(\\*)\$\{", r"\1\1\\${", text), value)
 
 
+_schema = functools.cache(OmegaConf.structured)
+
+
 def typed(kind: type[T], values: dict[str, Any], prefix: str = "") -> T:
     """Those of `values` that are the dataclass's fields, converted and checked."""
     names = [field.name for field in dataclasses.fields(kind)]  # type: ignore[arg-type]
     given = as_text({name: values[name] for name in names if name in values})
     try:
-        return OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(kind), given))  # type: ignore[return-value]
+        return OmegaConf.to_object(OmegaConf.merge(_schema(kind), given))  # type: ignore[return-value]
     except OmegaConfBaseException as error:
         raise InputError(explain(error, prefix)) from None
 
@@ -99,10 +104,11 @@ def explain(error: OmegaConfBaseException, prefix: str = "") -> str:
 
 def read_overrides(overrides: Iterable[str]) -> dict[str, Any]:
     """Each key's value; of a swept key, its first."""
-    return {
-        one.key_or_group: next(one.sweep_iterator()) if one.is_discrete_sweep() else one.value()
-        for one in OverridesParser.create().parse_overrides(list(overrides))
-    }
+    given = {}
+    for one in OverridesParser.create().parse_overrides(list(overrides)):
+        listed = isinstance(one.value(), ChoiceSweep)
+        given[one.key_or_group] = next(one.sweep_iterator()) if listed else one.value()
+    return given
 
 
 def source_run(command: str, given: dict[str, Any]) -> RunFolder | None:

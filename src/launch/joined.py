@@ -40,7 +40,7 @@ def _read(link: Link, seconds: float | None) -> list[Message] | None:
 
 class Leader:
     def __init__(self, me: Identity, timeout: float) -> None:
-        from muster.dist.group import open_store
+        from muster.dist.store import open_store
 
         self.me, self.timeout = me, timeout
         self.links: dict[int, Link] = {}
@@ -110,12 +110,12 @@ class Leader:
 
 def follow(me: Identity, timeout: float, entry: str) -> int:
     """Does what rank 0 says until the sweep ends. Returns its exit status."""
-    from muster.dist.group import open_store
+    from muster.dist.store import open_store
 
     warm_up(entry)
     timer = _give_up_after(timeout, lambda: "rank 0 never joined")
     address, store = open_store(me)
-    link = Link(network.connect(address, int(store.get("sweep"))))
+    link = Link(network.connect(address, lambda: int(store.get("sweep"))))
     link.send(rank=me.rank, host=socket.gethostname())
     timer.cancel()
     catch_signals()

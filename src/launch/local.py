@@ -115,7 +115,7 @@ def _plan(job: Job) -> tuple[int, list[str | None]]:
     """The ranks of each job, and the GPUs for each job that runs at one time."""
     import torch
 
-    from muster.dist.group import pick_backend
+    from muster.dist.devices import pick_backend
 
     gpus, at_once = torch.cuda.device_count(), job.dist.parallel or 1  # NVML counts, not CUDA.
     pick_backend(job.dist.backend, torch.device("cuda" if gpus else "cpu"))

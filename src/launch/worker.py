@@ -68,6 +68,7 @@ class Worker:
             return False
         file = self.run.path / "logs" / f"rank{self.me.rank}.log"
         self.logging.enter_context(logging_to(file, self.main or self.job.dist.print_all))
+        dist.keep_flight_record(file.parent)
         self.record_start()
         return True
 

@@ -35,8 +35,10 @@ def test_a_sites_settings(tmp_path):
 
 
 def test_a_sweep_is_one_array(tmp_path):
-    found, _ = directives(tmp_path, "-m", "dist=slurm", "seed=1,2,3", "dist.parallel=2")
-    assert "--array=0,1,2%2" in found
+    found, _ = directives(
+        tmp_path, "-m", "dist=slurm", "optim=glob(*)", "seed=range(2)", "dist.parallel=2"
+    )
+    assert "--array=0,1,2,3%2" in found
 
 
 @pytest.mark.parametrize(

@@ -112,6 +112,21 @@ def test_every_config_is_checked_first(tmp_path):
     assert not (tmp_path / "0").exists()
 
 
+def test_a_job_has_the_config_of_a_single_run(tmp_path):
+    fixed = "task=probe", "train.max_steps=1", "model.dropout=${optim.lr}", "train.ema=0.5"
+    swept = "optim=adamw,sgd", "optim.lr=0.1,0.2", "+extra=[1,2]"
+    train(tmp_path / "sweep", "-m", *fixed, *swept).ok()
+    train(tmp_path / "one", *fixed, "optim=sgd", "optim.lr=0.2", swept[2]).ok()
+    stored = [(tmp_path / name / "config.yaml").read_text() for name in ("sweep/3", "one")]
+    assert stored[0] == stored[1]
+    train(tmp_path / "bad", "-m", *fixed, *swept, "optim.betas.0=0.5").fails("optim.betas")
+
+
+def test_hydras_own_values_are_each_jobs(tmp_path):
+    train(tmp_path, *PROBE, "train.max_steps=1,2", "seed=${hydra:job.num}").ok()
+    assert yaml.safe_load((tmp_path / "1" / "config.yaml").read_text())["seed"] == 1
+
+
 def test_evaluating_runs_of_different_tasks(tmp_path, alone):
     train(tmp_path / "digits", "train.max_steps=2").ok()
     evaluate(tmp_path / "sweep", "-m", f"checkpoint={alone},{tmp_path / 'digits'}", *local(2)).ok()
