@@ -160,6 +160,8 @@ class Checkpointer:
 
         def stage(key: str, tensor: Any) -> list[Any]:
             sharded = hasattr(tensor, "to_local")
+            if sharded and not tensor.placements[0].is_shard(0):
+                raise RunError(f"{key} is not split by rows, so FSDP cannot save it. Use ddp.")
             if sharded or self.rank == 0:
                 local = (tensor.to_local() if sharded else tensor).detach()
                 buffer = reusable.get(key)

@@ -129,3 +129,8 @@ class TrainSettings(Settings):
 class EvalSettings(Settings):
     checkpoint: str | None = None
     predictions: str | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.predictions and self.eval.limit:
+            raise InputError("predictions= scores the whole file. Set eval.limit=null.")

@@ -26,8 +26,11 @@ def _copy_with(model: nn.Module, values: dict[str, Tensor]) -> nn.Module:
 
 class Sharded(Strategy):
     def prepare(self) -> None:
-        if scalars := [name for name, p in self.model.named_parameters() if p.ndim == 0]:
-            raise InputError(f"FSDP cannot shard the scalar {scalars[0]}. Give it the shape (1,).")
+        for name, parameter in self.model.named_parameters():
+            if parameter.ndim == 0 or not parameter.is_contiguous():
+                raise InputError(
+                    f"FSDP cannot shard {name}. Make it contiguous, with at least one dimension."
+                )
         empty = {name: p.detach().to("meta") for name, p in self.model.named_parameters()}
         self.outline = _copy_with(self.model, empty)
         mesh = init_device_mesh(self.device.type, (self.world_size,))
@@ -75,7 +78,8 @@ class Sharded(Strategy):
 
         def own_rows(key: str, pieces: list[Tensor]) -> Tensor:
             owners = [parameters[part] for part in key.split("/")[1:] if part in parameters]
-            if not owners or not pieces[0].ndim or key.startswith("loop/"):
+            shape = pieces[0].ndim and (sum(map(len, pieces)), *pieces[0].shape[1:])
+            if not owners or shape != owners[0].shape or key.startswith("loop/"):
                 return checkpoints.join_pieces(key, pieces)
             like = owners[0]
             start, rows = self.rank * -(-len(like) // self.world_size), []

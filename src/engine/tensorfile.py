@@ -17,11 +17,10 @@ def encode(value: Any, keep: Callable[[str, Tensor], Any], key: str = "") -> Any
     """JSON for `value`. Each tensor is replaced by what `keep(its path, it)` returns."""
     if isinstance(value, Tensor):
         return {"__tensor__": keep(key.removeprefix("/"), value)}
+    if isinstance(value, dict) and all(map(_is_plain, value)):
+        return {name: encode(item, keep, f"{key}/{name}") for name, item in value.items()}
     if isinstance(value, dict):
-        items = {name: encode(item, keep, f"{key}/{name}") for name, item in value.items()}
-        if all(isinstance(name, str) for name in items):
-            return items
-        return {"__items__": [[encode(name, keep), item] for name, item in items.items()]}
+        return {"__items__": encode([list(pair) for pair in value.items()], keep, key)}
     if isinstance(value, list | tuple):
         encoded = [encode(item, keep, f"{key}/{index}") for index, item in enumerate(value)]
         return encoded if isinstance(value, list) else {"__tuple__": encoded}
@@ -33,6 +32,11 @@ def encode(value: Any, keep: Callable[[str, Tensor], Any], key: str = "") -> Any
         f"Cannot save {key.removeprefix('/')}, a {type(value).__name__}. State may hold tensors, "
         "numbers, strings, lists, tuples and dicts."
     )
+
+
+def _is_plain(name: object) -> bool:
+    """Any other could pass for a marker, or give two tensors one path."""
+    return isinstance(name, str) and "/" not in name and not name.startswith("__")
 
 
 def decode(value: Any, fetch: Callable[[Any], Tensor]) -> Any:

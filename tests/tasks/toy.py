@@ -5,6 +5,7 @@ FAULT="loss 5 1 SIGTERM" strikes in the fifth call of loss() on rank 1. TRACE na
 gets a line for each sample that is read.
 """
 
+import gc
 import io
 import os
 import random
@@ -240,6 +241,31 @@ class Hooked(Toy):
         return super().score(predictions, data) | {"token": token[0], "undefined": float("nan")}
 
 
+class CountsPasses(Toy):
+    def build_model(self, make):
+        model = make()
+        layer = model.blocks[0][0]
+        layer.register_forward_pre_hook(
+            lambda module, _: trace("pass") if module.training else None
+        )
+        return model
+
+
+class CountsGradients(Toy):
+    def score(self, predictions, data):
+        held = sum(type(one).__name__ == "Buckets" for one in gc.get_objects())
+        return {"gradients": held} | super().score(predictions, data)
+
+
+class ForbidsSyncs(Toy):
+    """From its second pass to its eighth, torch raises if the host waits for the GPU."""
+
+    def loss(self, model, batch):
+        assert batch["inputs"].is_cuda
+        torch.cuda.set_sync_debug_mode("error" if 1 <= calls["loss"] < 8 else "default")
+        return super().loss(model, batch)
+
+
 class BareLoss(Toy):
     def loss(self, model, batch):
         return super().loss(model, batch)[0]
@@ -258,6 +284,13 @@ class OwnLoader(Toy):
 class ListScore(Toy):
     def score(self, predictions, data):
         return {"error": [1, 2]}
+
+
+class KeepsSums(torch.optim.AdamW):
+    def step(self):
+        super().step()
+        for parameter, state in self.state.items():
+            state["sum"] = parameter.detach().sum()
 
 
 def perceptron(width):
