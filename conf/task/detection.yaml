@@ -8,7 +8,8 @@ task:
   segmenter: facebook/sam-vit-base # turns the detector's boxes into masks for segm
   threshold: 0.0 # keep detections that score above it
   flip: true # mirror half of the training photos
-  backbone_lr: 1e-5 # optim.lr is for the rest
+  backbone_lr: 1e-5
+  head_lr: 2e-3 # of the new class head; optim.lr is for the rest
   subset: false # with predictions=PATH, score only the images that the file names
   pictures: 6 # how many photos to draw
 
@@ -21,7 +22,7 @@ data:
 objective: {metric: AP, mode: max}
 
 optim:
-  lr: 1e-4
+  lr: 2e-5
   weight_decay: 1e-4
 
 train:

@@ -23,7 +23,7 @@ from muster.data.shapes import corners
 from muster.engine import InputError, Metrics, Prediction, Task
 from muster.metrics.detection import coco_metrics
 
-from .vision import NO_EVALUATION_SET, Segmenter, detect, plain_name, require
+from .vision import CLASS_HEAD, NO_EVALUATION_SET, Segmenter, detect, plain_name, require
 
 log = logging.getLogger(__name__)
 
@@ -60,6 +60,7 @@ class Detection(Task):
     threshold: float = 0.0
     flip: bool = True
     backbone_lr: float = 1e-5
+    head_lr: float = 2e-3
     subset: bool = False
     pictures: int = 6
 
@@ -135,10 +136,18 @@ class Detection(Task):
         return matched
 
     def parameter_groups(self, model: nn.Module) -> list[dict[str, Any]]:
-        backbone = [p for key, p in model.named_parameters() if "backbone" in key]
-        rest = [p for key, p in model.named_parameters() if "backbone" not in key]
-        slow = [{"params": backbone, "lr": self.backbone_lr}] if backbone else []
-        return [{"params": rest}, *slow]
+        """The class head is new, so it must learn much faster than what was pretrained."""
+        rest: list[Tensor] = []
+        backbone: list[Tensor] = []
+        head: list[Tensor] = []
+        for key, parameter in model.named_parameters():
+            group = backbone if "backbone" in key else head if CLASS_HEAD.search(key) else rest
+            group.append(parameter)
+        return [
+            {"params": rest},
+            {"params": backbone, "lr": self.backbone_lr},
+            {"params": head, "lr": self.head_lr},
+        ]
 
     def collate(self, samples: list[Any]) -> Any:
         if isinstance(samples[0][0], Photo):

@@ -24,6 +24,8 @@ NO_EVALUATION_SET = (
     "unless data.train_annotations names another file."
 )
 
+CLASS_HEAD = re.compile("class|score_head")  # in the names of a detector's parameters
+
 # DETR's checkpoints name a ResNet's weights as timm does, and timm needs torchvision.
 # transformers' own ResNet has the same layers, so it takes them under these names.
 RESNET_DEPTHS = {"resnet50": [3, 4, 6, 3], "resnet101": [3, 4, 23, 3]}
@@ -121,7 +123,7 @@ def _with_labels(old: Any, labels: list[str]) -> Any:
         after = state[key]
         # With as many labels as before, only its name gives the head away.
         if before.shape != after.shape or (
-            re.search("class|score_head", key) and len(before) in (count, count + 1)
+            CLASS_HEAD.search(key) and len(before) in (count, count + 1)
         ):
             after[list(rows)] = before[list(rows.values())]
             after[len(labels) :] = before[count:]  # "no object", where there is such a row

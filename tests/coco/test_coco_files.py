@@ -277,6 +277,7 @@ def spoiled(value):
         yield from ([part, *value[1:]] for part in spoiled(value[0]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["bbox", "segm", "region", "grounded"])
 def test_any_one_wrong_value_is_scored_or_plainly_refused(tmp_path, kind):
     file, path = instances(1), str(tmp_path / "truth.json")

@@ -11,6 +11,7 @@ from PIL import Image
 from support import ROOT, Process, evaluate, lines, local, train, weights
 
 USER = Path(__file__).parent / "user"
+slow = pytest.mark.slow
 
 
 def data(blocks):
@@ -105,6 +106,7 @@ def test_a_cut_off_photo_is_named_from_a_loader_worker(tmp_path):
     refused(process, "cut.jpg", "truncated")
 
 
+@slow
 @pytest.mark.parametrize(
     ("change", "words"),
     [
@@ -120,7 +122,7 @@ def test_results_that_do_not_fit_the_data_are_refused(tmp_path, change, words):
     refused(evaluate(tmp_path / "run", *task), *words)
 
 
-@pytest.mark.parametrize("command", [train, evaluate])
+@pytest.mark.parametrize("command", [evaluate, pytest.param(train, marks=slow)])
 def test_missing_photos_are_listed_before_a_model_loads(tmp_path, command):
     file = instances()
     (paint(file, tmp_path) / "9.png").unlink()
@@ -134,8 +136,8 @@ def test_missing_photos_are_listed_before_a_model_loads(tmp_path, command):
     ("command", "task", "module"),
     [
         (evaluate, "detection", "transformers"),
-        (train, "detection", "scipy"),
-        (evaluate, "region_caption", "pycocoevalcap"),
+        pytest.param(train, "detection", "scipy", marks=slow),
+        pytest.param(evaluate, "region_caption", "pycocoevalcap", marks=slow),
     ],
 )
 def test_a_missing_extra_is_named_with_its_install_command(tmp_path, blocks, command, task, module):
@@ -144,7 +146,7 @@ def test_a_missing_extra_is_named_with_its_install_command(tmp_path, blocks, com
     refused(process, f"needs {module}", 'pip install -e ".[coco]"')
 
 
-@pytest.mark.slow
+@slow
 def test_ranks_wait_past_their_timeout_while_rank_0_scores(tmp_path):
     (java := tmp_path / "java").write_text(f"#!/bin/sh\nexec {shutil.which('sleep')} 25")
     java.chmod(0o755)
@@ -173,8 +175,8 @@ def test_a_detector_is_fine_tuned_on_2_ranks_and_evaluated_on_other_ids(tmp_path
     assert json.loads((scored / "coco_results.json").read_text()) == renumbered != []
 
 
+@slow
 @pytest.mark.parametrize("world_size", [1, 2])
-@pytest.mark.slow
 def test_a_joined_captioner_learns_the_colours(tmp_path, blocks, world_size):
     run, scored = tmp_path / "run", tmp_path / "scored"
     task = "task=region_caption", *data(blocks), "task.meteor=false", "task.max_tokens=6"
@@ -185,7 +187,7 @@ def test_a_joined_captioner_learns_the_colours(tmp_path, blocks, world_size):
     assert metrics(scored) == metrics(run)
 
 
-@pytest.mark.slow
+@slow
 def test_exact_mode_fine_tunes_a_detector_alike_on_1_and_2_ranks(tmp_path, blocks):
     task = "task=detection", *data(blocks), f"model.name={blocks.detector}", "train.exact=true"
     task += "task.iou_type=segm", f"task.segmenter={blocks.sam}"

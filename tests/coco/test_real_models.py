@@ -41,7 +41,7 @@ def test_detr_is_fine_tuned_on_categories_of_ones_own(tmp_path):
     file["annotations"] = [a | {"category_id": ids[a["category_id"]]} for a in kept]
     task = "task=detection", f"data.annotations={write(tmp_path / 'own.json', file)}", photos()
     task += "model.image_size={shortest_edge:256,longest_edge:384}", "task.flip=false"
-    task += "train.batch_size=2", "train.max_steps=6", "train.log_every=1", "optim.lr=2e-5"
+    task += "train.batch_size=2", "train.max_steps=6", "train.log_every=1"
     train(run, *task).ok(PATIENCE)
     losses = [row["train/loss"] for row in lines(run / "metrics.jsonl")]
     assert losses[-1] < losses[0]

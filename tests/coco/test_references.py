@@ -19,7 +19,9 @@ def assert_close(values, reference):
     assert {name: values[name] for name in reference} == pytest.approx(reference, abs=1e-6)
 
 
-@pytest.mark.parametrize("number", range(6))
+@pytest.mark.parametrize(
+    "number", [2, 3, *(pytest.param(n, marks=pytest.mark.slow) for n in (0, 1, 4, 5))]
+)
 def test_detection(tmp_path, number):
     case = expected()["detection"][number]
     truth, iou_type, subset = str(shared(case["gt"])), case["iou_type"], "image_ids" in case

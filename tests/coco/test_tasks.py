@@ -105,8 +105,9 @@ def test_photos_of_two_shapes_and_one_without_objects(blocks, tmp_path, kind):
     assert count == 2 and loss.item() == pytest.approx(
         (terms["loss_ce"] + 5 * terms["loss_bbox"] + 2 * terms["loss_giou"]).item()
     )
-    grouped = [p for group in task.parameter_groups(model) for p in group["params"]]
-    assert len(grouped) == len(list(model.parameters()))
+    rest, backbone, head = (group["params"] for group in task.parameter_groups(model))
+    assert len(rest + backbone + head) == len(list(model.parameters()))
+    assert head[-1].shape == (4,) and bool(backbone) == (kind == "Detr")
     model.eval()
     assert detect(model, [wide, tall], 0) == detect(model, [wide], 0) + detect(model, [tall], 0)
 
