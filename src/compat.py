@@ -130,7 +130,7 @@ def reduce_dict(input_dict: Mapping[Any, Any], average: bool = True) -> dict[Any
     """Tensors keep their shape, device and floating type; other values become float64."""
     if not isinstance(input_dict, Mapping):
         dist.reduce_dict(input_dict, average)  # raises on every rank
-    numbers = {}
+    numbers: dict[Any, Any] = {}
     for key, value in input_dict.items():
         if torch.is_tensor(value) and value.numel() != 1:
             numbers |= {(key, index): item for index, item in enumerate(value.flatten().tolist())}

@@ -23,7 +23,14 @@ _LONGEST_MESSAGE = 1 << 20
 
 # A loader worker that kept its parent's connection open would hide the parent's death.
 _private: weakref.WeakSet[socket.socket] = weakref.WeakSet()
-os.register_at_fork(after_in_child=lambda: [sock.close() for sock in _private])
+
+
+def _close_private() -> None:
+    for sock in _private:
+        sock.close()
+
+
+os.register_at_fork(after_in_child=_close_private)
 
 
 def private(sock: socket.socket) -> socket.socket:

@@ -64,7 +64,7 @@ def restore() -> None:
     global _print, _records
     if _print:
         _print.enabled = True
-        if builtins.print is _print:
+        if vars(builtins)["print"] is _print:
             builtins.print = _print.original
     if _records:
         _records.label = ""

@@ -21,6 +21,7 @@ from .network import Clock, Link, Message
 log = logging.getLogger(__name__)
 
 LAST_WORDS_SECONDS = 6.0
+STDERR = 2  # sys.stderr may be redirected, or locked by a stuck thread.
 _TRANSPORT_ERROR = re.compile(r"gloo|NCCL|TCPStore|Dist(Backend|Network|Store)Error")
 
 
@@ -170,13 +171,12 @@ class RollCall(threading.Thread):
 
     def obey(self, verdict: Message, hub: Link | None = None) -> None:
         """Ends the process, unless its own exception is about to."""
-        with open(os.devnull, "w") as nowhere:
-            # This timer needs no GIL, which a hung callback may hold.
-            faulthandler.dump_traceback_later(LAST_WORDS_SECONDS, exit=True, file=nowhere)
-            self.conclude(verdict, hub)
-            if not self.raising.wait(0.3):
-                exit_now(1)
-            faulthandler.cancel_dump_traceback_later()
+        # This timer needs no GIL, which a hung callback may hold.
+        faulthandler.dump_traceback_later(LAST_WORDS_SECONDS, exit=True, file=STDERR)
+        self.conclude(verdict, hub)
+        if not self.raising.wait(0.3):
+            exit_now(1)
+        faulthandler.cancel_dump_traceback_later()
 
     def conclude(self, verdict: Message, hub: Link | None = None) -> None:
         """Prints the verdict and has it recorded, once. `hub` is the link that it came by."""
@@ -186,7 +186,7 @@ class RollCall(threading.Thread):
             self.verdict = verdict
         if not (hub and self.quiet):
             with suppress(OSError):
-                os.write(2, f"\nError: {verdict['text']}\n".encode(errors="replace"))
+                os.write(STDERR, f"\nError: {verdict['text']}\n".encode(errors="replace"))
         for callback in self.on_verdict:
             try:
                 callback(verdict["text"])

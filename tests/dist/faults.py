@@ -9,8 +9,9 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from muster import dist
 from tasks.probe import Probe
+
+from muster import dist
 
 HOST = socket.gethostname()
 
@@ -48,11 +49,9 @@ def assert_survivors_fail(ranks, victim, stamp, seconds, *words):
     survivors = [process for rank, process in enumerate(ranks) if rank != victim]
     for process in survivors:
         process.wait(120)
-    taken = time.time() - Path(stamp).stat().st_mtime
-    for process in survivors:
         assert process.code > 0, process.output
         assert all(word in process.stderr for word in words), process.output
-    assert taken < seconds
+    assert time.time() - Path(stamp).stat().st_mtime < seconds
 
 
 @dataclass

@@ -65,7 +65,7 @@ def test_torchrun_whose_nodes_count_restarts_differently(script):
 
 def test_mpirun(script):
     support.need(shutil.which("mpirun"), "needs Open MPI")
-    options = ["--oversubscribe", "--mca", "plm", "isolated", "--mca", "oob_tcp_if_include", "lo"]
+    options = ["--oversubscribe", "--host", "localhost:2"]
     options += ["--allow-run-as-root"] * (os.geteuid() == 0)
     job = support.Process("mpirun", *options, "-n", 2, sys.executable, script).ok()
     assert job.stdout == twice((0, 2), (1, 2))

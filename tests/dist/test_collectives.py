@@ -132,7 +132,7 @@ def test_bad_numbers_raise_on_every_rank(rank, world_size):
     keys = ["loss", "lr"] if rank == 1 else ["acc", "loss"]
     words = r"rank 0, rank 2: .*'acc', 'loss'.*rank 1: .*'loss', 'lr'"
     refused(words, dist.reduce_dict, dict.fromkeys(keys, 1))
-    refused("rank 0: .*keys=..,", dist.reduce_dict, {key: 1 for key in range(100 * rank)})
+    refused("rank 0: .*keys=..,", dist.reduce_dict, dict.fromkeys(range(100 * rank), 1))
     for value in ("1", None, [1], torch.ones(2), 1j):
         refused("rank 2: .*'a'", dist.reduce_dict, {"a": value if rank == 2 else 1})
     refused("rank 0: needs a dict", dist.reduce_dict, {"a": 1} if rank else [1])

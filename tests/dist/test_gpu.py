@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as td
+from dist.faults import assert_survivors_fail, named, strike
 
 from dist import bodies
-from dist.faults import assert_survivors_fail, named, strike
 from muster import compat, dist
 
 GPUS = torch.cuda.device_count()

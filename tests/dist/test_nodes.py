@@ -7,33 +7,29 @@ import time
 from pathlib import Path
 
 import pytest
+from dist.faults import HOST, assert_survivors_fail, named
 
 import support
 from dist import bodies
-from dist.faults import assert_survivors_fail, named
 from muster import dist
 
 pytestmark = pytest.mark.slow
 TIMEOUT = 10
+NAMES, ADDRESSES = (HOST, "second"), ("10.77.0.1", "10.77.0.2")
 
 
 class Node:
     """As on Debian, its own name resolves to a loopback address, which its peers cannot use."""
 
     def __init__(self, number, folder):
-        self.name, self.address, self.disk = (
-            f"node{number}",
-            f"10.77.0.{number + 1}",
-            folder / "disk",
-        )
+        self.name, self.address, self.disk = NAMES[number], ADDRESSES[number], folder / "disk"
         self.pid = support.Process("unshare", "--net", "--mount", "--uts", "sleep", "3600").pid
         support.wait_until(lambda: Path(f"/proc/{self.pid}/comm").read_text() == "sleep\n")
         self.enter = "nsenter", f"--target={self.pid}", "--net", "--mount", "--uts", "--wd=."
-        hosts = folder / f"{self.name}.hosts"
-        peers = "".join(
-            f"10.77.0.{n + 1} ::ffff:10.77.0.{n + 1} node{n}\n" for n in {0, 1} - {number}
-        )
-        hosts.write_text(f"127.0.0.1 localhost\n127.0.1.1 {self.name}\n{peers}")
+        names = {"127.0.0.1": "localhost", "127.0.1.1": self.name, self.address: "self"}
+        names[ADDRESSES[1 - number]] = NAMES[1 - number]
+        hosts = folder / f"hosts{number}"  # torch looks its peers up, by their IPv6 form too.
+        hosts.write_text("".join(f"{a} {name}\n::ffff:{a} {name}\n" for a, name in names.items()))
         self.disk.mkdir(exist_ok=True)
         self.run("hostname", self.name)
         self.run("mount", "--bind", hosts, "/etc/hosts")
@@ -45,8 +41,8 @@ class Node:
         return subprocess.run(words, check=True, stdout=subprocess.PIPE, text=True).stdout
 
     def start(self, rank, *command, **more):
-        env = {"RANK": rank, "WORLD_SIZE": 2, "LOCAL_RANK": 0, "CUDA_VISIBLE_DEVICES": ""}
-        env |= {"MASTER_ADDR": "node0", "MASTER_PORT": 29500}
+        env = {"RANK": rank, "WORLD_SIZE": 2, "LOCAL_RANK": rank, "CUDA_VISIBLE_DEVICES": ""}
+        env |= {"MASTER_ADDR": HOST, "MASTER_PORT": 29500}
         return support.Process(*self.enter, sys.executable, *command, env=bodies.ENV | env | more)
 
     def sees(self, path):
@@ -81,8 +77,8 @@ def go_round(stop):
 
 
 def assert_both_sides_name_the_other(ranks, stamp):
-    assert_survivors_fail(ranks, 1, stamp, TIMEOUT + 10, named(1, ranks[1], "node1"), "cut off")
-    assert_survivors_fail(ranks, 0, stamp, TIMEOUT + 10, named(0, ranks[0], "node0"), "cut off")
+    assert_survivors_fail(ranks, 1, stamp, TIMEOUT + 10, named(1, ranks[1], NAMES[1]), "cut off")
+    assert_survivors_fail(ranks, 0, stamp, TIMEOUT + 10, named(0, ranks[0]), "cut off")
 
 
 def test_a_link_that_flickers_and_then_is_cut(nodes, tmp_path):
@@ -130,7 +126,7 @@ def test_with_no_shared_disk_a_run_is_cut_resumed_and_evaluated(nodes, tmp_path)
 def test_ranks_of_one_machine_listen_on_loopback_whatever_its_address(nodes, tmp_path):
     node, command = nodes[0], bodies.command(go_round, tmp_path / "stop")
     env = {"MASTER_ADDR": node.address, "LOCAL_WORLD_SIZE": 2}
-    ranks = [node.start(rank, *command, LOCAL_RANK=rank, **env) for rank in range(2)]
+    ranks = [node.start(rank, *command, **env) for rank in range(2)]
     support.wait_until(lambda: "[0, 1]" in ranks[0].stdout or ranks[0].code)
     listening = [line.split()[3] for line in node.run("ss", "-Hltn").splitlines()]
     assert len(listening) >= 4 and all(one.startswith("127.0.0.1:") for one in listening)
