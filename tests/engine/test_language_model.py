@@ -1,0 +1,172 @@
+"""The language_model task: with a tiny model made here, and with distilgpt2."""
+
+import math
+import re
+import sys
+import unicodedata
+
+import pytest
+import torch
+from engine.toys import assert_close, assert_identical, checkpoints, environment, tensors
+
+import support
+from muster.engine import InputError
+from muster.tasks.language_model import LanguageModel, causal_lm, read_text
+from support import local, result, wait_until
+
+TEXT = "".join(
+    f"Ship {n} left Århus at {n % 12 + 1} o'clock with {n * 7 % 31} crates of café beans.\n"
+    for n in range(60)
+).strip()
+
+
+@pytest.fixture(scope="module")
+def tiny(tmp_path_factory):
+    """A folder with a GPT-2 of two small layers, whose tokens are bytes."""
+    from tokenizers.pre_tokenizers import ByteLevel
+    from transformers import GPT2Config, GPT2LMHeadModel, GPT2Tokenizer
+
+    folder = tmp_path_factory.mktemp("tiny")
+    letters = [*sorted(ByteLevel.alphabet()), "<|endoftext|>"]
+    GPT2Tokenizer({letter: n for n, letter in enumerate(letters)}, []).save_pretrained(folder)
+    quiet = {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}
+    sizes = {"vocab_size": 257, "n_positions": 128, "n_embd": 16, "n_layer": 2, "n_head": 2}
+    torch.manual_seed(0)
+    config = GPT2Config(**sizes, **quiet, bos_token_id=256, eos_token_id=256)
+    GPT2LMHeadModel(config).save_pretrained(folder)
+    return str(folder)
+
+
+@pytest.fixture
+def file(tmp_path):
+    (tmp_path / "my text.txt").write_text(TEXT, "utf-8")
+    return tmp_path / "my text.txt"
+
+
+def train(folder, ranks, file, *overrides):
+    chosen = [] if "experiment=lora" in overrides else ["task=language_model"]
+    overrides = *chosen, *local(ranks), f"data.text='{file}'", *overrides
+    return support.train(folder, *overrides, env=environment({}))
+
+
+def reference_loss(model, tokens, context):
+    """transformers' own loss, one window at a time with no padding."""
+    windows = [tokens[None, n : n + context + 1].long() for n in range(0, len(tokens) - 1, context)]
+    with torch.no_grad():
+        sums = [model.eval()(one, labels=one).loss * (one.numel() - 1) for one in windows]
+    return sum(sums).item() / (len(tokens) - 1)
+
+
+@pytest.mark.parametrize(
+    ("content", "encoding"),
+    [
+        (TEXT.encode("utf-8-sig"), "utf-8"),
+        (TEXT.replace("\n", "\r\n").encode() + b"\r\n\r\n", "utf-8"),
+        (TEXT.replace("\n", "\r").encode(), "utf-8"),
+        (unicodedata.normalize("NFD", TEXT).encode(), "utf-8"),
+        (TEXT.replace("\n", "\r\n").encode("utf-16"), "utf-16"),
+        (TEXT.encode("cp1252"), "cp1252"),
+    ],
+    ids=["mark", "Windows", "old Mac", "decomposed", "UTF-16", "ANSI"],
+)
+def test_a_file_as_users_save_it_reads_alike(file, content, encoding):
+    file.write_bytes(content)
+    assert read_text(file, encoding) == TEXT
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        (TEXT.encode("utf-16"), "data.encoding"),
+        (TEXT.encode("cp1252"), "byte 0xc5 in position 12.*data.encoding"),
+        ("plain".encode("utf-16-le"), "UTF-16"),
+        (b" \r\n", "holds no text"),
+        (None, "No such file"),
+    ],
+    ids=["UTF-16", "ANSI", "UTF-16 with no mark", "blank", "missing"],
+)
+def test_a_file_that_cannot_be_read_is_named(file, content, words):
+    file.write_bytes(content) if content else file.unlink()
+    with pytest.raises(InputError, match=f"my text.txt.*{words}"):
+        LanguageModel("unused", str(file)).train_data()
+
+
+@pytest.mark.parametrize(
+    ("module", "lora", "extra"), [("transformers", None, "hf"), ("peft", {"r": 2}, "lora")]
+)
+def test_a_missing_extra_is_named_with_its_command(monkeypatch, module, lora, extra):
+    monkeypatch.setitem(sys.modules, module, None)
+    with pytest.raises(InputError, match=re.escape(f'pip install -e ".[{extra}]"')):
+        causal_lm("unused", lora)
+
+
+def test_every_token_is_a_target_once_and_weighs_the_same(tiny, file):
+    task, model = LanguageModel(tiny, str(file), context=50, held_out=0.1), causal_lm(tiny).eval()
+    size = len(TEXT.encode())
+    assert [len(part) for part in task.parts] == [size - round(size / 10), round(size / 10)]
+    data = task.eval_data()
+    batch = task.collate([data[index] for index in range(len(data))])
+    assert batch[1][batch[1] >= 0].tolist() == data.tokens[1:].tolist()
+    expected = reference_loss(model, data.tokens, 50)
+    total, count = task.loss(model, batch)
+    assert (total / count).item() == pytest.approx(expected, rel=1e-6)
+    metrics = task.score(task.predict(model, batch), data)
+    assert metrics["perplexity"] == pytest.approx(math.exp(expected), rel=1e-5)
+
+
+def test_a_long_text_loses_nothing_between_its_pieces(tiny, file):
+    file.write_text("\n".join([TEXT] * 60), "utf-8")
+    task = LanguageModel(tiny, str(file), eval_text=str(file))
+    assert len(task.train_data().tokens) == len(task.eval_data().tokens) == file.stat().st_size
+
+
+def test_a_context_that_the_model_cannot_take_is_refused(tiny):
+    with pytest.raises(InputError, match="takes 128 at most"):
+        LanguageModel(tiny, context=129).build_model(lambda: causal_lm(tiny))
+
+
+@pytest.mark.slow
+def test_fsdp_learns_what_one_rank_does(tmp_path, tiny, file):
+    options = f"model.name={tiny}", "task.context=50", "optim.lr=1e-2", "train.log_every=1"
+    options += "train.epochs=2", "+optim.eps=1e-4"  # Adam would blow up the keys' zero gradient.
+    sharded = "train.strategy=fsdp", "train.activation_checkpointing=true", "train.workers=1"
+    train(tmp_path / "alone", 1, file, *options).ok()
+    process = train(tmp_path / "sharded", 3, file, *options, *sharded).ok()
+    assert_close(tmp_path / "sharded", tmp_path / "alone", 1e-3)
+    assert result(tmp_path / "sharded")["metrics"]["perplexity"] < 100
+    assert not process.stderr
+
+
+@pytest.mark.slow
+def test_distilgpt2_under_fsdp(tmp_path, file):
+    run, model = tmp_path / "run", causal_lm("distilbert/distilgpt2")
+    held_out = LanguageModel("distilbert/distilgpt2", str(file)).parts[1]
+    before = reference_loss(model, held_out, 32)
+    options = "task.context=32", "train.max_steps=3", "train.batch_size=4", "schedule=constant"
+    train(run, 2, file, *options, "train.strategy=fsdp").ok(900)
+    model.load_state_dict(tensors(run))
+    after = result(run)["metrics"]["loss"]
+    assert after == pytest.approx(reference_loss(model, held_out, 32), rel=1e-5)
+    assert after < before - 0.2
+
+
+@pytest.mark.slow
+def test_lora_on_distilgpt2_across_a_kill(tmp_path, file):
+    options = "experiment=lora", "task.context=32", "train.max_steps=12", "train.batch_size=2"
+    options += "train.checkpoint_every=2", "schedule=constant"
+    whole, run = tmp_path / "whole", tmp_path / "run"
+    process = train(run, 1, file, *options)
+    wait_until(lambda: checkpoints(run) or process.code is not None, 600)
+    process.kill()
+    assert "147,456 parameters" in train(run, 1, file, *options).ok(900).stdout
+    train(whole, 1, file, *options).ok(900)
+    assert_identical(run, whole)
+    assert (run / "checkpoints" / "best" / "rank0.safetensors").stat().st_size < 2e6
+
+    page = (support.ROOT / "docs" / "language-model.md").read_text()
+    (script,) = re.findall(r"```python\n(.*?)```", page, re.S)
+    exec(script.replace("outputs/RUN", str(run)).replace("my-model", str(tmp_path / "merged")))
+    held_out = LanguageModel("distilbert/distilgpt2", str(file)).parts[1]
+    after = reference_loss(causal_lm(str(tmp_path / "merged")), held_out, 32)
+    assert after == pytest.approx(result(run)["metrics"]["loss"], rel=1e-4)
+    assert after < reference_loss(causal_lm("distilbert/distilgpt2"), held_out, 32) - 0.1
