@@ -36,6 +36,12 @@ OVER_2_GB = 2**31 + 2**20
 
 
 def small_dict(index: int) -> dict[str, Any]:
+    box = [index / 2, index / 3, index / 4, index / 5]
+    return {"id": index, "label": index % 80, "score": index / 7, "box": box}
+
+
+def flat_dict(index: int) -> dict[str, Any]:
+    """Holds no container, so the garbage collector ignores it, on every side."""
     return {"id": index, "label": index % 80, "score": index / 7, "text": f"a photo of {index}"}
 
 
@@ -122,7 +128,7 @@ def measure(call: Callable[[], Any], check: Callable[[Any], bool]) -> tuple[floa
 def race(make: Make, size: int, names: list[str], rounds: int) -> Runs:
     rank, world_size = dist.get_dist_info()
     part = [make(index) for index in range(rank, size, world_size)]
-    same = dict.__eq__ if make is small_dict else np.array_equal
+    same = dict.__eq__ if isinstance(part[0], dict) else np.array_equal
 
     def check(results: list[Any]) -> bool:
         return len(results) == size and all(same(one, make(i)) for i, one in enumerate(results))
@@ -148,8 +154,9 @@ def against_fastest(case: str, target: float | None, runs: Runs, note: str = "")
 
 
 def dicts(rounds: int) -> Iterator[Row]:
-    runs = on_ranks(4, partial(race, small_dict, 200_000, list(COLLECTORS), rounds))
-    yield against_fastest("Collect 200,000 small dicts, 4 ranks", 2.5, runs)
+    for make, what in ((small_dict, "with a box"), (flat_dict, "of scalars")):
+        runs = on_ranks(4, partial(race, make, 200_000, list(COLLECTORS), rounds))
+        yield against_fastest(f"Collect 200,000 small dicts {what}, 4 ranks", 2.5, runs)
 
 
 def buffers(rounds: int) -> Iterator[Row]:
