@@ -79,7 +79,7 @@ def as_text(value: Any) -> Any:
     return map_text(lambda text: re.sub(r"(\\*)\$\{", r"\1\1\\${", text), value)
 
 
-_schema = functools.cache(OmegaConf.structured)
+_schema: Any = functools.cache(OmegaConf.structured)
 
 
 def typed(kind: type[T], values: dict[str, Any], prefix: str = "") -> T:

@@ -51,7 +51,7 @@ class Experiment:
 
     def __call__(self, cfg: DictConfig) -> float | None:
         """Hydra's task function. Under Muster's own launcher, a sweep's jobs do not come here."""
-        own = HydraConfig.get()
+        own: Any = HydraConfig.get()
         folder = own.callbacks.folder.path if own.mode == RunMode.RUN else own.runtime.output_dir
         with plain_errors():
             job = config.make_job(self.command, cfg, own, folder)

@@ -147,8 +147,11 @@ class Process:
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as sock:
-        return sock.getsockname()[1]
+    """Left in TIME_WAIT: the kernel hands it to nobody else, but a server may bind it."""
+    server = socket.create_server(("127.0.0.1", 0))
+    with server, socket.create_connection(server.getsockname()):
+        server.accept()[0].close()
+        return server.getsockname()[1]
 
 
 def ranks(world_size, *argv, env=None, **options):

@@ -14,6 +14,7 @@ from muster.dist import DistError, signals
 from . import script
 from .job import DistConfig, Job
 from .local import announce
+from .snapshot import installed
 from .submit import write_job
 
 
@@ -58,10 +59,11 @@ def _step(job: Job) -> int:
     options |= shape(job.dist, os.environ) | job.dist.srun
     command = ["srun", *script.as_options(options), *script.rank_command(job.dist)]
     # A checkout that is not installed is found by the folder that holds `muster`.
-    paths = [str(Path(__file__).parents[2]), *filter(None, [os.environ.get("PYTHONPATH")])]
+    checkout = Path(__file__).parents[2]
+    paths = [None if installed(checkout.resolve()) else str(checkout), os.environ.get("PYTHONPATH")]
     step = subprocess.Popen(
         [*command, write_job(job)],
-        env=os.environ | {"PYTHONPATH": os.pathsep.join(paths), "PYTHONUNBUFFERED": "1"},
+        env=os.environ | {"PYTHONPATH": ":".join(filter(None, paths)), "PYTHONUNBUFFERED": "1"},
         stdin=subprocess.DEVNULL,
         start_new_session=True,  # The terminal's Ctrl-C would come on top of the one from here.
     )

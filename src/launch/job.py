@@ -4,9 +4,11 @@ import os
 import re
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
+
+import yaml
 
 from muster.dist.identity import DistError, Identity, detect
 from muster.runs.files import RunError
@@ -101,12 +103,14 @@ class Job:
     borrows_config: bool = False  # this rank cannot see the run that its config comes from
 
     def to_json(self) -> dict[str, Any]:
-        return asdict(self)
+        return asdict(self) | {
+            "config": yaml.safe_dump(self.config, sort_keys=False)
+        }  # JSON has only text keys.
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Job":
-        fields: dict[str, Any] = stored | {"dist": DistConfig(**stored["dist"])}
-        return cls(**fields)
+        config, dist = yaml.safe_load(stored["config"]), DistConfig(**stored["dist"])
+        return replace(cls(**stored), config=config, dist=dist)
 
     @property
     def command(self) -> str:

@@ -76,7 +76,7 @@ class Leader:
         port = listener.getsockname()[1]
         self.tell(job=job.to_json(), address=self.address, port=port)
         ranks.start(replace(self.me, master_addr=self.address, master_port=port), listener)
-        busy, lost = dict(self.links), []
+        busy, lost = dict(self.links), list[int]()
         while not ranks.poll():
             wait([*ranks.sentinels, *(link.sock for link in busy.values())], 0.05)
             self.hear(busy, lost, ranks)

@@ -1,39 +1,32 @@
 """Ranks forked from one warm parent, which imports torch once and never touches CUDA."""
 
-import functools
-import gc
 import multiprocessing
 import os
-import pkgutil
-import signal
 import socket
 import sys
 import time
 from collections.abc import Sequence
 from multiprocessing.connection import wait
+from signal import SIGKILL, Signals
 from typing import Any
 
 from muster.dist import DistError, Identity, network, signals
-from muster.dist.identity import LOOPBACK
+from muster.dist.identity import LOOPBACK, Environ
 from muster.dist.rollcall import exit_now
 from muster.runs import provenance
 from muster.runs.table import harmless
 
 from . import worker
-from .job import BAD_INPUT, FAILED, INTERRUPTED, Job
+from .job import BAD_INPUT, FAILED, INTERRUPTED, DistConfig, Job
 
 GRACE_SECONDS = 8.0  # for the other ranks to end by themselves, once one has failed
 
 
-@functools.cache
 def warm_up(entry: str) -> None:
-    gc.disable()  # Imports make no garbage worth the search.
-    pkgutil.resolve_name(entry)
-    import torch._dynamo  # noqa: F401  Every optimizer imports it on first use.
-
+    # Should an import ask whether there is a GPU, this has it answered without starting CUDA.
+    os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
+    worker.load(entry, "torch._dynamo")  # Every optimizer imports that on first use.
     provenance.versions()
-    gc.freeze()  # Or each child's collections would copy the parent's pages.
-    gc.enable()
 
 
 def _become_rank(job: Job, me: Identity, listener: socket.socket | None, gpus: str | None) -> None:
@@ -84,14 +77,10 @@ class Ranks:
             code = child.exitcode
             if code is None:
                 ended = False
-                for number in [signal.SIGKILL] if time.monotonic() > self.deadline else news:
+                for number in [SIGKILL] if time.monotonic() > self.deadline else news:
                     os.kill(child.pid, number)
             elif code not in (0, INTERRUPTED):
-                how = (
-                    f"was killed by {signal.Signals(-code).name}"
-                    if code < 0
-                    else f"exited with status {code}"
-                )
+                how = f"was killed by {Signals(-code).name}" if code < 0 else f"exited with {code}"
                 cause = f"rank {rank} on {socket.gethostname()} {how}"
                 if not self.cause and code not in (FAILED, BAD_INPUT):
                     print(f"Error: {cause}.", file=sys.stderr)
@@ -111,17 +100,12 @@ def announce(job: Job) -> None:
         print(harmless(f"Starting {job.folder}"), flush=True)
 
 
-def _plan(job: Job) -> tuple[int, list[str | None]]:
-    """The ranks of each job, and the GPUs for each job that runs at one time."""
-    import torch
-
-    from muster.dist.devices import pick_backend
-
-    gpus, at_once = torch.cuda.device_count(), job.dist.parallel or 1  # NVML counts, not CUDA.
-    pick_backend(job.dist.backend, torch.device("cuda" if gpus else "cpu"))
-    at_once = at_once if job.in_sweep else 1
+def share_out(
+    cfg: DistConfig, at_once: int, gpus: int, environ: Environ
+) -> tuple[int, list[str | None]]:
+    """The ranks of each job, and CUDA_VISIBLE_DEVICES for each job that runs at one time."""
     default = max(gpus // at_once, 1) if gpus else 2
-    nproc = (job.dist.nproc or default) if job.dist.launcher == "local" else 1
+    nproc = (cfg.nproc or default) if cfg.launcher == "local" else 1
     if gpus and nproc * at_once > gpus:
         raise DistError(
             f"{nproc * at_once} ranks would run at once, and this machine shows {gpus} GPU(s). "
@@ -129,7 +113,7 @@ def _plan(job: Job) -> tuple[int, list[str | None]]:
         )
     if not gpus or at_once == 1:
         return nproc, [None] * at_once
-    names = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(gpus)))).split(",")
+    names = environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(gpus)))).split(",")
     return nproc, [",".join(names[slot * nproc : (slot + 1) * nproc]) for slot in range(at_once)]
 
 
@@ -149,13 +133,20 @@ def _start(job: Job, nproc: int, gpus: str | None) -> Ranks:
 
 def run(jobs: Sequence[Job]) -> None:
     warm_up(jobs[0].entry)
-    nproc, slots = _plan(jobs[0])
+    import torch
+
+    from muster.dist.devices import pick_backend
+
+    cfg, gpus = jobs[0].dist, torch.cuda.device_count()  # NVML counts them, not CUDA.
+    pick_backend(cfg.backend, torch.device("cuda" if gpus else "cpu"))  # One message, not N.
+    at_once = (cfg.parallel or 1) if jobs[0].in_sweep else 1
+    nproc, slots = share_out(cfg, at_once, gpus, os.environ)
     catch_signals()
     waiting, running = list(jobs), dict[int, Ranks]()
     while running or (waiting and not signals.received):
-        for slot, gpus in enumerate(slots):
+        for slot, visible in enumerate(slots):
             if slot not in running and waiting and not signals.received:
-                running[slot] = _start(waiting.pop(0), nproc, gpus)
+                running[slot] = _start(waiting.pop(0), nproc, visible)
         wait([sentinel for ranks in running.values() for sentinel in ranks.sentinels], 0.05)
         for slot in [slot for slot, ranks in running.items() if ranks.poll()]:
             running.pop(slot).conclude()

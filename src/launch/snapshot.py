@@ -4,7 +4,6 @@ import importlib.util
 import os
 import shutil
 import site
-import sys
 from collections.abc import Iterable, Iterator
 from fnmatch import fnmatch
 from pathlib import Path
@@ -13,12 +12,13 @@ from muster.runs.files import RunError, writing
 
 CODE = (".py", ".pyi", ".yaml", ".yml", ".toml", ".sh", ".so", ".c", ".cpp", ".cu", ".h")
 SMALL = 1 << 20  # In a package, files up to this size are copied whatever they hold.
-LEFT_OUT = (".*", "__pycache__", "*.egg-info", "node_modules", "outputs", "multirun", "wandb")
+LEFT_OUT = (".*", "__pycache__", "*.egg-info")
+OUTPUTS = ("outputs", "multirun", "wandb", "node_modules")
 # What shows a folder to be an environment, a run or a sweep.
 MARKS = ("pyvenv.cfg", "conda-meta", "result.json", "sweep.json", "slurm/job.json")
 
 
-def _installed(path: Path) -> bool:
+def installed(path: Path) -> bool:
     homes = [*site.getsitepackages(), site.getusersitepackages(), os.path.dirname(os.__file__)]
     return any(path.is_relative_to(Path(home).resolve()) for home in homes)
 
@@ -26,14 +26,12 @@ def _installed(path: Path) -> bool:
 def _packages(names: Iterable[str], roots: list[Path]) -> dict[str, Path]:
     """Muster, and what the config names that is under development elsewhere."""
     found = {"muster": Path(__file__).resolve().parents[1]}
-    for name in {
-        name for name in names if name.isidentifier() and name not in sys.builtin_module_names
-    }:
+    for name in filter(str.isidentifier, set(names)):
         spec = importlib.util.find_spec(name)
         if spec and spec.has_location and spec.origin:
             path = Path(spec.origin).resolve()
             path = path.parent if spec.submodule_search_locations else path
-            if not _installed(path) and path.parent not in roots:
+            if not installed(path) and path.parent not in roots:
                 found.setdefault(name + path.suffix * path.is_file(), path)
     return found
 
@@ -44,16 +42,17 @@ def _has_code(folder: Path) -> bool:
 
 
 def _plan(
-    path: Path, place: Path, exclude: list[str], above: tuple[Path, ...], top: bool = False
+    path: Path, place: Path, exclude: list[str], skipped: tuple[Path, ...], top: bool = False
 ) -> Iterator[tuple[Path, Path, bool]]:
     """Each source, its place in the snapshot, and whether it is copied rather than linked."""
     real = path.resolve()
     if path.is_file():
         packaged = (path.parent / "__init__.py").exists() and path.stat().st_size <= SMALL
         yield real, place, path.suffix in CODE or packaged
-    elif path.is_dir() and os.access(path, os.R_OK) and real not in above:
+    elif path.is_dir() and os.access(path, os.R_OK) and real not in skipped:
         in_package = (path.parent / "__init__.py").exists() and any(path.glob("*.yaml"))
-        if not top and any((path / mark).exists() for mark in MARKS):
+        is_output = path.name in OUTPUTS or any((path / mark).exists() for mark in MARKS)
+        if is_output and not top and not (path / "__init__.py").exists():
             return
         if not (top or in_package or _has_code(path)):
             yield real, place, False
@@ -62,7 +61,7 @@ def _plan(
             below = place / entry.name
             names = entry.name, Path(*below.parts[1:]).as_posix()
             if not any(fnmatch(name, pattern.rstrip("/")) for name in names for pattern in exclude):
-                yield from _plan(entry, below, exclude, (*above, real))
+                yield from _plan(entry, below, exclude, (*skipped, real))
 
 
 def take(
@@ -76,14 +75,14 @@ def take(
     roots = [
         root
         for root in dict.fromkeys(Path(path).resolve() for path in paths)
-        if root.is_dir() and not _installed(root) and not any(root.glob("*.dist-info"))
+        if root.is_dir() and not installed(root) and not any(root.glob("*.dist-info"))
     ]
     packages = _packages(modules, roots)
     places = {f"path{number}": root for number, root in enumerate(roots)}
-    plan = []
+    plan: list[tuple[Path, Path, bool]] = []
     for name, source in (packages | places).items():
-        skipped = (folder.parent.parent, *(path for path in packages.values() if path != source))
-        skipped = tuple(path for path in skipped if path != source)
+        # A package that lies in a root is copied once, and the run's own folder never.
+        skipped = tuple({folder.parents[1], *packages.values()} - {source})
         plan += _plan(source, Path(name), [*LEFT_OUT, *exclude], skipped, top=True)
 
     sizes = {source: source.stat().st_size for source, _, copied in plan if copied}

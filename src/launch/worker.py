@@ -1,5 +1,7 @@
 """One rank's life: join the others, take the folder, do the job, and say how it ended."""
 
+import functools
+import gc
 import logging
 import os
 import pkgutil
@@ -11,6 +13,7 @@ import traceback
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import replace
+from typing import Any
 
 from muster import dist
 from muster.dist import Identity, signals
@@ -26,6 +29,17 @@ from .logs import logging_to, notes
 log = logging.getLogger(__name__)
 
 
+@functools.cache
+def load(entry: str, *more_modules: str) -> Callable[..., Any]:
+    gc.disable()  # Imports make no garbage worth the search.
+    try:
+        work, *_ = map(pkgutil.resolve_name, (entry, *more_modules))
+    finally:
+        gc.freeze()  # Later collections skip all this, and so do not copy a parent's pages.
+        gc.enable()
+    return work
+
+
 def run(job: Job, me: Identity, listener: socket.socket | None = None, forked: bool = False) -> int:
     """Returns the exit status. A rank whose group is broken exits instead."""
     if not forked:  # Until the ranks have joined, there is nothing to save.
@@ -33,7 +47,7 @@ def run(job: Job, me: Identity, listener: socket.socket | None = None, forked: b
     worker = Worker(job, me)
     with worker.logging:
         try:
-            work = pkgutil.resolve_name(job.entry)
+            work = load(job.entry)
             device = worker.join(listener)
             if not forked:
                 signals.catch()

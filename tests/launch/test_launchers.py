@@ -10,6 +10,9 @@ import time
 import pytest
 import yaml
 
+from muster.dist import DistError
+from muster.launch import DistConfig, Job
+from muster.launch.local import share_out
 from support import (
     ROOT,
     Process,
@@ -54,6 +57,33 @@ def test_local(tmp_path, alone):
     assert {file.name for file in (tmp_path / "logs").iterdir()} == {
         f"rank{r}.log" for r in range(3)
     }
+
+
+@pytest.mark.parametrize(
+    ("nproc", "at_once", "visible", "expected"),
+    [
+        (None, 1, None, (4, [None])),
+        (None, 2, None, (2, ["0,1", "2,3"])),
+        (1, 3, "7,5,GPU-a,2", (1, ["7", "5", "GPU-a"])),
+    ],
+)
+def test_jobs_get_separate_gpus(nproc, at_once, visible, expected):
+    cfg = DistConfig("local", 1, False, "auto", nproc)
+    assert (
+        share_out(cfg, at_once, 4, {"CUDA_VISIBLE_DEVICES": visible} if visible else {}) == expected
+    )
+
+
+@pytest.mark.parametrize(("nproc", "at_once"), [(5, 1), (2, 3), (None, 5)])
+def test_more_ranks_than_gpus(nproc, at_once):
+    with pytest.raises(DistError, match=r"shows 4 GPU.*dist\.nproc"):
+        share_out(DistConfig("local", 1, False, "auto", nproc), at_once, 4, {})
+
+
+def test_a_job_reaches_its_ranks_unchanged():
+    config = {"weights": {0: 1e-5, 1: float("inf")}, "text": ["no", "1e3", "a\n${b}"]}
+    job = Job("a:b", config, DistConfig("slurm", 1, False, "auto"), "run", {}, [])
+    assert Job.from_json(json.loads(json.dumps(job.to_json()))) == job
 
 
 def test_torchrun(tmp_path, alone):

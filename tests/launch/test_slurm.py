@@ -284,8 +284,22 @@ def test_a_real_time_limit(tmp_path, hold):
 
 
 @slow
+def test_a_node_that_slurm_marks_down(tmp_path, alone, hold):
+    folder = tmp_path / "run"
+    run = train(folder, *TWO_NODES, f"task.hold_while={hold}")
+    wait_until(lambda: list(folder.glob("checkpoints/step_*")))
+    slurm("scontrol", "update", "nodename=127.0.0.3", "state=down", "reason=test")
+    wait_until(lambda: "RUNNING" not in queue())
+    slurm("scontrol", "update", "nodename=127.0.0.3", "state=idle")
+    hold.unlink()
+    run.ok()
+    assert result(folder)["starts"][1]["step"] >= 4
+    assert weights(folder) == weights(alone)
+
+
+@slow
 def test_a_lost_node(tmp_path, alone, hold, cluster):
-    """The node's processes die and its daemon falls silent, long before SLURM would notice."""
+    """The node's rank dies and its daemon falls silent, long before SLURM would notice."""
     folder = tmp_path / "run"
     run = train(folder, *TWO_NODES, f"task.hold_while={hold}")
     wait_until(lambda: list(folder.glob("checkpoints/step_*")))
@@ -293,8 +307,7 @@ def test_a_lost_node(tmp_path, alone, hold, cluster):
     rank = psutil.Process(int(re.search(r"pid (\d+)", (folder / "logs/rank1.log").read_text())[1]))
     daemon.suspend()
     try:
-        for process in (rank.parent(), rank):
-            process.kill()
+        rank.kill()
         wait_until(lambda: "Requeueing: a node" in run.stdout or run.code is not None, 240)
     finally:
         daemon.resume()
