@@ -3,6 +3,8 @@
 Rank 0 and the rank that goes missing are processes of their own. The others are simulated: each
 is the real roll call's thread, with its own connections to the real store and hub, but they share
 a few processes and form no process group.
+
+It runs in a network namespace of its own, or torch would ask the site's DNS for each client's name.
 """
 
 import multiprocessing
@@ -10,6 +12,7 @@ import os
 import resource
 import signal
 import statistics
+import sys
 import threading
 import time
 from collections.abc import Iterator
@@ -22,6 +25,7 @@ import torch.distributed as td
 from harness import Row
 
 from muster.dist import Identity, marks, network
+from muster.dist.hub import Hub
 from muster.dist.identity import LOOPBACK
 from muster.dist.rollcall import RollCall
 from muster.dist.store import FOREVER, open_store, take_roll
@@ -45,28 +49,28 @@ class Simulated(RollCall):
 
 def host(ranks: range, world_size: int, listener: Any, news: Any, stop: Any) -> None:
     """Its ranks take steps, and once `stop` is set they wait in a barrier."""
-    port = listener.getsockname()[1]
+    port, rolls, stores = listener.getsockname()[1], [], []
+    sys.setswitchinterval(0.1)  # Hundreds of threads would spend their time asking for the GIL.
 
-    def join(rank: int) -> None:
-        me = Identity(rank, world_size, 0, 1, LOOPBACK, port, "env")
-        roll = Simulated(me, JOINING_SECONDS)
-        roll.news = news
-        roll.start()
-        if rank == 0:
-            store = open_store(me, listener)[1]
-        else:  # open_store would give all of this process's ranks one connection.
-            store = td.PrefixStore("muster/0", td.TCPStore(LOOPBACK, port, None, False, FOREVER))
-        stores.append(take_roll(roll, LOOPBACK, store))
+    def attend(roll: RollCall, store: td.Store) -> None:
+        take_roll(roll, LOOPBACK, store)
+        roll.timeout = TIMEOUT
         news.put((time.monotonic(), "joined"))
 
-    stores: list[td.Store] = []
-    threads = [threading.Thread(target=join, args=[rank]) for rank in ranks]
-    for thread in threads:
-        thread.start()
-    for thread in threads:
-        thread.join()
-    for thread in threading.enumerate():  # Joining may take longer than the waits to be timed.
-        thread.timeout = TIMEOUT  # type: ignore[attr-defined]
+    for rank in ranks:
+        rolls.append(Simulated(Identity(rank, world_size, 0, 1, LOOPBACK, port), JOINING_SECONDS))
+        if rank == 0:
+            stores.append(open_store(rolls[0].me, listener)[1])
+        else:  # open_store would give all of this process's ranks one connection.
+            client = td.TCPStore(LOOPBACK, port, None, False, FOREVER)
+            stores.append(td.PrefixStore("muster/0", client))
+        rolls[-1].news = news
+        rolls[-1].start()
+        threading.Thread(target=attend, args=(rolls[-1], stores[-1])).start()
+    rolls[0].present.wait()
+    for thread in threading.enumerate():
+        if isinstance(thread, Hub):
+            thread.timeout = TIMEOUT
     while not stop.value:
         marks.set_step((marks.status.step or 0) + 1)
         time.sleep(0.05)
@@ -127,4 +131,15 @@ def scale(rounds: int) -> Iterator[Row]:
 
 
 if __name__ == "__main__":
+    if "IN_OWN_NETWORK" not in os.environ:
+        os.environ.update(IN_OWN_NETWORK="1", TORCH_CPP_LOG_LEVEL="ERROR")
+        isolate = [
+            "unshare",
+            "--map-root-user",
+            "--net",
+            "sh",
+            "-c",
+            'ip link set lo up && exec "$@"',
+        ]
+        os.execvp("unshare", [*isolate, "sh", sys.executable, *sys.argv])
     harness.main({"scale": scale}, __doc__)

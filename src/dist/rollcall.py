@@ -127,7 +127,7 @@ class RollCall(threading.Thread):
         news = self.clock.tick()  # when the hub last spoke, or this rank's status changed
         sent, answered, warned = -beat, True, False
         while self.on_duty and self.main_left_after is None:
-            messages = link.receive() if link.readable(TICK) else []
+            messages = link.receive() if link.readable(min(0.4 * beat, 1)) else []
             now = self.clock.tick()
             if messages is None and self.on_duty:
                 self.obey({"text": f"{self.main} {DIED}"})
