@@ -26,6 +26,9 @@ hydra:
     dir: outputs/${run_name:}
   sweep:
     dir: outputs/sweep_${run_name:}
+  help:
+    app_name: Muster
+    header: "Muster: give group=option and key=value overrides; -m sweeps. See docs/config.md.\n"
   output_subdir: null # Hydra would write it from every rank
   callbacks:
     folder:

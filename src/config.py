@@ -35,6 +35,10 @@ INPUT_KEYS = ("resume", "checkpoint", "predictions")
 TRAINING_ONLY = ("train", "optim", "schedule", "logger", "resume")
 # Stands for ${hydra:runtime.output_dir} until rank 0 has named the folder.
 RUN_FOLDER = "<run folder>"
+NO_HEADER = (
+    "A task's or an experiment's file must begin with `# @package _global_`, with no `---` or "
+    "byte-order mark before it."
+)
 
 
 def run_name() -> str:
@@ -99,7 +103,7 @@ def explain(error: OmegaConfBaseException, prefix: str = "") -> str:
         close = difflib.get_close_matches(str(error.key), list(map(str, known)), 1)
         hint = f"Did you mean {key.removesuffix(str(error.key))}{close[0]}? " if close else ""
         return f"There is no config key {key}. {hint}`--cfg job` lists the keys."
-    return f"{key}: {cause}. docs/config.md says what each key takes."
+    return f"{key}: {cause.rstrip('.')}. docs/config.md says what each key takes."
 
 
 def read_overrides(overrides: Iterable[str]) -> dict[str, Any]:
@@ -140,7 +144,8 @@ def offer_stored_config(command: str, overrides: Iterable[str]) -> None:
         node["defaults"] = [{f"override /{group}": None} for group in groups]
         if command == "train":
             node["hydra"] = {"run": {"dir": as_text(str(run.path))}}
-    ConfigStore.instance().store("run", node, group="stored", package="_global_")
+    if node or "stored" in ConfigStore.instance().repo:  # or --help would list the group
+        ConfigStore.instance().store("run", node, group="stored", package="_global_")
 
 
 def dist_config(values: dict[str, Any]) -> DistConfig:
@@ -153,7 +158,10 @@ def dist_config(values: dict[str, Any]) -> DistConfig:
 
 
 def check(command: str, config: dict[str, Any]) -> None:
-    typed(SETTINGS[command], config)
+    """Also gives the engine's keys their types, in place."""
+    if "task" in (config.get("task") or {}):
+        raise InputError(NO_HEADER)
+    config |= dataclasses.asdict(typed(SETTINGS[command], config))
     needed = {"task": True, "model": not config.get("predictions"), "optim": command == "train"}
     for group in filter(needed.get, needed):
         if "_target_" not in (config.get(group) or {}):
@@ -179,7 +187,7 @@ def make_job(command: str, cfg: DictConfig, hydra: DictConfig, folder: str) -> J
     for key in TRAINING_ONLY if command == "evaluate" else ():
         config.pop(key, None)  # A task's file sets them for train.py.
     check(command, config)
-    dist = dist_config(config["dist"])
+    dist = dist_config(config.get("dist") or {})
 
     # Only rank 0 needs to see the disk, so ranks that a launcher has started look after they join.
     joins = dist.way(os.environ) == "join"

@@ -1,13 +1,14 @@
 """The Hydra application behind train.py and evaluate.py."""
 
 import os
+import re
 import sys
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import hydra
-import yaml
 from hydra._internal.utils import get_args_parser
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.plugins import Plugins
@@ -71,7 +72,11 @@ def plain_errors() -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if isinstance(error, HydraException | OmegaConfBaseException | yaml.YAMLError):
+        # Hydra lets a bare ValueError out of composing, for `logger=null` for one.
+        calls = [call.name for call in traceback.extract_tb(error.__traceback__)]
+        if "load_configuration" in calls or isinstance(
+            error, HydraException | OmegaConfBaseException
+        ):
             print(f"Error: {explain(error)}", file=sys.stderr)
         elif getattr(error, "plain", False):
             print(f"Error: {error}", file=sys.stderr)
@@ -88,6 +93,12 @@ def explain(error: Exception) -> str:
             text += " dist=local and dist=slurm bring their own; +dist.NAME=VALUE goes to sbatch."
         return text
     text = str(error).partition("\nConfig search path:")[0].strip()
+    if isinstance(error, UnicodeDecodeError):
+        text = f"A config file is not UTF-8 ({text}). Save it as UTF-8."
+    if re.search(r"Could not override '[\w/]+@(task|experiment)\.", text):
+        text = config.NO_HEADER
+    if "Got NoneType" in text:
+        text += ". To drop a group, write ~GROUP."
     if isinstance(error, OverrideParseException):
         text += """\nPut a value with spaces or symbols in two pairs of quotes: 'key="a b"'."""
     return text

@@ -31,6 +31,8 @@ from support import ROOT, Process, evaluate, local, muster, result, train
         ("optim.lr=fast", "optim.lr is 'fast'"),
         ("task=nothing", "task/nothing|digits"),
         ("resume=/no/such/run", "resume=/no/such/run does not exist"),
+        ("logger=null", "~GROUP"),
+        ("~dist", "dist.launcher"),
         ("seed=1,2", "-m"),
         ("seed=(", "quotes"),
         ("seed=${nothing}", "seed|nothing"),
@@ -56,6 +58,20 @@ def test_broken_yaml_names_its_file(tmp_path):
     (tmp_path / "model").mkdir()
     (tmp_path / "model" / "mine.yaml").write_text("_target_: [\n")
     Process(ROOT / "train.py", "--config-dir", tmp_path, "model=mine").fails("mine.yaml")
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        (b"\xef\xbb\xbf# @package _global_\ntask: {_target_: a.B}", "byte-order mark"),
+        (b"---\n# @package _global_\ndefaults: [{override /model: cnn}]", "@package _global_"),
+        (b"# caf\xe9\n", "UTF-8"),
+    ],
+)
+def test_a_task_file_that_hydra_misreads(tmp_path, text, words):
+    (tmp_path / "task").mkdir()
+    (tmp_path / "task" / "mine.yaml").write_bytes(text)
+    Process(ROOT / "train.py", "--config-dir", tmp_path, "task=mine").fails(words)
 
 
 @pytest.mark.parametrize("world_size", [1, 2])

@@ -34,7 +34,13 @@ def done(alone, tmp_path):
 
 def test_a_complete_run_is_left_alone(done):
     before = files(done)
-    free = "train.workers=2", "train.log_every=5", "logger=tensorboard", *local(2)
+    free = (
+        "train.workers=2",
+        "train.log_every=5",
+        "train.max_steps='12'",
+        "logger=tensorboard",
+        *local(2),
+    )
     assert "Already completed" in train(done, "task=probe", *free).ok().stdout
     Process(ROOT / "train.py", f"resume={done}").ok()
     for rank in ranks(2, *train_command(done, "task=probe")):

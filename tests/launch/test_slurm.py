@@ -356,3 +356,14 @@ def test_a_sweep_with_a_preempted_and_a_failing_job(tmp_path, alone, hold):
         ("completed", 1),
         ("failed", 0),
     ]
+
+
+@slow
+def test_status_and_report_tell_of_a_slow_rank_and_a_failed_job(tmp_path):
+    faults = "task.fault=null,raise", "task.slow_rank=1", "task.pause=0.4"
+    assert train(tmp_path, "-m", *TWO_NODES, *faults).wait().code == 1
+    muster("report", tmp_path).ok()
+    for text in (muster("status", tmp_path).ok().stdout, (tmp_path / "report.html").read_text()):
+        assert "rank 1 on 127.0.0.3 is" in text
+        assert "rank 0 on 127.0.0.2" in text
+        assert "a bug in the task" in text
