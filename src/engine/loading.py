@@ -6,12 +6,12 @@ import hashlib
 import random
 import signal
 import sys
-from collections.abc import Callable, Generator, Iterable, MutableMapping
+from collections.abc import Callable, Generator, Iterable, MutableMapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, TensorDataset
 
 from muster.dist import signals
 
@@ -35,8 +35,11 @@ def seed_all(*key: object, device: torch.device | None = None) -> None:
     seed_torch(seed, device)
 
 
-def read_samples(data: Any, indices: Iterable[int], *key: object) -> list[Any]:
+def read_samples(data: Any, indices: Sequence[int], *key: object) -> list[Any]:
     """Each sample's augmentation depends on `key` and its index, not on who reads it."""
+    if type(data) in (TensorDataset, torch.Tensor, np.ndarray, list):
+        seed_all(*key, indices[-1])  # These draw nothing, but collate may.
+        return [data[index] for index in indices]
     samples = []
     for index in indices:
         seed_all(*key, index)

@@ -1,0 +1,124 @@
+"""Evaluation on 4 ranks, beside a DistributedSampler split whose results rank 0 gathers.
+
+A forward pass sleeps, as a host does while its GPU works, so that four ranks need no four cores.
+Both sides write predictions.jsonl, which must be identical. Muster also keeps its journal.
+"""
+
+import json
+import multiprocessing
+import os
+import tempfile
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import harness
+import psutil
+import torch
+import torch.distributed as td
+from torch import nn
+from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
+
+from muster import dist
+from muster.dist import network
+from muster.engine import Prediction, Task
+from muster.engine.config import EvalConfig, Objective, Settings
+from muster.engine.evaluate import Evaluator
+from muster.runs.folder import RunFolder
+
+RANKS, BATCH, SAMPLES, SECONDS = 4, 16, 2240, 0.05
+
+
+@dataclass
+class Sleepy(Task):
+    samples: int
+    seconds: float
+
+    def eval_data(self) -> TensorDataset:
+        generator = torch.Generator().manual_seed(0)
+        inputs = torch.randn(self.samples, 10, generator=generator)
+        return TensorDataset(torch.arange(self.samples), inputs)
+
+    def predict(self, model: nn.Module, batch: Any) -> list[Prediction]:
+        time.sleep(self.seconds)
+        scores, labels = model(batch[1]).max(1)
+        rows = zip(batch[0].tolist(), labels.tolist(), scores.tolist(), strict=True)
+        return [{"id": index, "label": label, "score": score} for index, label, score in rows]
+
+
+def muster(task: Sleepy, folder: Path) -> None:
+    settings = Settings(0, 1, Objective(None, "max"), EvalConfig(BATCH, 0, "fp32", None))
+    evaluator = Evaluator(task, settings, RunFolder(folder), torch.device("cpu"))
+    evaluator.evaluate(nn.Identity(), keep_as="as built")
+
+
+def static(task: Sleepy, folder: Path) -> None:
+    data, main = task.eval_data(), td.get_rank() == 0
+    loader = DataLoader(data, BATCH, sampler=DistributedSampler(data, shuffle=False))
+    mine = [one for batch in loader for one in task.predict(nn.Identity(), batch)]
+    parts: Any = [None] * RANKS if main else None
+    td.gather_object(mine, parts)
+    if main:
+        ordered = [one for group in zip(*parts, strict=True) for one in group][: len(data)]
+        folder.mkdir(exist_ok=True)
+        (folder / "predictions.jsonl").write_text("".join(json.dumps(p) + "\n" for p in ordered))
+
+
+def race(rank: int, listener: Any, folder: Path, task: Sleepy, rounds: int) -> None:
+    def timed(side: Any) -> tuple[float, float]:
+        dist.barrier()
+        began = time.perf_counter()
+        side(task, folder / side.__name__)
+        dist.barrier()
+        return time.perf_counter() - began, psutil.Process().memory_info().rss / 1e6
+
+    torch.set_num_threads(1)
+    me = dist.Identity(rank, RANKS, rank, RANKS, "127.0.0.1", listener.getsockname()[1], "local")
+    with dist.join(me, "gloo", listener=listener if rank == 0 else None):
+        sides = {side.__name__: partial(timed, side) for side in (muster, static)}
+        runs = harness.interleave(sides, rounds)
+    if rank == 0:
+        (folder / "runs.json").write_text(json.dumps(runs))
+
+
+def measure(case: str, target: float | None, tasks: list[Sleepy], rounds: int) -> harness.Row:
+    """`tasks` has one for each rank."""
+    listener, forks = network.listen("127.0.0.1"), multiprocessing.get_context("fork")
+    with listener, tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        ranks = [
+            forks.Process(target=race, args=(rank, listener, folder, task, rounds))
+            for rank, task in enumerate(tasks)
+        ]
+        for rank in ranks:
+            rank.start()
+        for rank in ranks:
+            rank.join()
+        runs = json.loads((folder / "runs.json").read_text())
+        ours, theirs = ((folder / side / "predictions.jsonl").read_text() for side in runs)
+    assert ours == theirs and ours.count("\n") == tasks[0].samples
+    (a, our_mb), (b, their_mb) = (zip(*side, strict=True) for side in runs.values())
+    memory = {"muster_mb": median(our_mb), "peer_mb": median(their_mb)}
+    return harness.compare(case, "DistributedSampler", target, a, b, **memory)
+
+
+def uneven(rounds: int) -> Iterator[harness.Row]:
+    tasks = [Sleepy(SAMPLES, SECONDS)] * (RANKS - 1) + [Sleepy(SAMPLES, 2 * SECONDS)]
+    yield measure("Evaluation, one of 4 ranks at half speed", 1.6, tasks, rounds)
+
+
+def even(rounds: int) -> Iterator[harness.Row]:
+    small = measure("Evaluation, 4 even ranks", 1, [Sleepy(SAMPLES, SECONDS)] * RANKS, rounds)
+    tasks = [Sleepy(10 * SAMPLES, SECONDS)] * RANKS
+    large = measure(f"Evaluation of {10 * SAMPLES:,} samples, 4 even ranks", None, tasks, 1)
+    large.note = f"{large.muster_seconds / small.muster_seconds:.1f}x the time of a tenth as many"
+    return iter([small, large])
+
+
+if __name__ == "__main__":
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    harness.main({"uneven": uneven, "even": even}, __doc__)

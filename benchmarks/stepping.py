@@ -1,0 +1,240 @@
+"""The time of a training step, with logging and the roll call on.
+
+Every side trains the same model on the same batches with fused AdamW, and must end with the same
+weights. The clock is in the loss function, so start-up and the first steps are left out.
+"""
+
+import json
+import logging
+import os
+import sys
+import tempfile
+import time
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import harness
+import numpy as np
+import torch
+import torch.distributed as td
+import torch.nn.functional as F
+from safetensors.torch import load_file, save_file
+from torch import Tensor, nn
+from torch.utils.data import DataLoader, TensorDataset
+
+from muster.engine import Task
+from muster.engine.loading import seed_all, seed_of
+
+WARM_UP, LOG_EVERY, RATE = 20, 10, 1e-4
+HERE = Path(__file__).resolve()
+
+
+def network(width: int) -> nn.Module:
+    """A perceptron; with a width of 0, distilgpt2 with random weights and no dropout."""
+    if width:
+        layers = nn.Linear(64, width), nn.GELU(), nn.Linear(width, width), nn.GELU()
+        return nn.Sequential(*layers, nn.Linear(width, 10))
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    still = {"resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0}
+    return GPT2LMHeadModel(GPT2Config(n_layer=6, use_cache=False, **still))
+
+
+class OwnDataset(TensorDataset):
+    """Muster seeds three generators for each sample of a class that it does not know."""
+
+
+@dataclass
+class Timed(Task):
+    folder: str
+    width: int
+    steps: int
+    batch_size: int
+    passes: int = 1  # of the model in a step, on one rank
+    own_class: bool = False
+    calls: int = 0
+    began: float = 0.0
+
+    def train_data(self) -> TensorDataset:
+        size, generator = self.steps * self.batch_size, torch.Generator().manual_seed(0)
+        if not self.width:
+            tokens = torch.randint(1000, (size, 257), generator=generator)
+            return TensorDataset(tokens[:, :-1], tokens[:, 1:])
+        inputs = torch.randn(size, 64, generator=generator)
+        return (OwnDataset if self.own_class else TensorDataset)(inputs, inputs[:, :10].argmax(1))
+
+    def loss(self, model: nn.Module, batch: Any) -> tuple[Tensor, int]:
+        self.calls += 1
+        if self.calls in (WARM_UP * self.passes, self.steps * self.passes):
+            if torch.cuda.is_initialized():
+                torch.cuda.synchronize()
+            seconds, self.began = time.perf_counter() - self.began, time.perf_counter()
+            if os.environ["RANK"] == "0":
+                Path(self.folder, "seconds").write_text(str(seconds / (self.steps - WARM_UP)))
+        outputs = model(batch[0])
+        logits = getattr(outputs, "logits", outputs).flatten(0, -2)
+        return F.cross_entropy(logits, batch[1].flatten(), reduction="sum"), len(logits)
+
+    def peer_parts(self) -> tuple[nn.Module, DataLoader[Any]]:
+        """Muster's initial weights, and this rank's share of Muster's batches."""
+        rank, ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+        order = np.random.RandomState(seed_of(0, "order", 0) >> 32)
+        shares = order.permutation(self.steps * self.batch_size).reshape(self.steps, ranks, -1)
+        data, batches = self.train_data(), shares[:, rank].tolist()
+        seed_all(0, "model")
+        return network(self.width), DataLoader(
+            data, batch_sampler=batches, pin_memory=not self.width
+        )
+
+
+def optimizer_for(model: nn.Module) -> torch.optim.Optimizer:
+    return torch.optim.AdamW(model.parameters(), RATE, fused=True)
+
+
+def bare_loop(task: Timed) -> nn.Module:
+    device = torch.device("cpu" if task.width else f"cuda:{os.environ['LOCAL_RANK']}")
+    model, loader = task.peer_parts()
+    wrapped = nn.parallel.DistributedDataParallel(model.to(device), gradient_as_bucket_view=True)
+    optimizer = optimizer_for(model)
+    for step, batch in enumerate(loader, 1):
+        with torch.autocast("cuda", torch.bfloat16, enabled=not task.width):
+            total, count = task.loss(wrapped, [x.to(device, non_blocking=True) for x in batch])
+        optimizer.zero_grad()
+        (total / count).backward()
+        optimizer.step()
+        if step % LOG_EVERY == 0:
+            print(step, total.item() / count)
+    return model
+
+
+def lightning_loop(task: Timed) -> nn.Module:
+    import lightning
+
+    class Module(lightning.LightningModule):
+        def training_step(self, batch: Any) -> Tensor:
+            total, count = task.loss(self.model, batch)
+            self.log("loss", loss := total / count)
+            return loss
+
+        def configure_optimizers(self) -> torch.optim.Optimizer:
+            return optimizer_for(self.model)
+
+    logging.disable()
+    warnings.simplefilter("ignore")
+    module = Module()
+    module.model, loader = task.peer_parts()
+    lightning.Trainer(
+        accelerator="cpu",
+        strategy="ddp",
+        plugins=lightning.pytorch.plugins.environments.LightningEnvironment(),
+        devices=int(os.environ["WORLD_SIZE"]),
+        max_epochs=1,
+        logger=lightning.pytorch.loggers.CSVLogger(task.folder),
+        log_every_n_steps=LOG_EVERY,
+        use_distributed_sampler=False,
+        enable_checkpointing=False,
+        enable_progress_bar=False,
+        enable_model_summary=False,
+    ).fit(module, loader)
+    return module.model
+
+
+def run(
+    side: str, ranks: int, *overrides: str, **task: Any
+) -> tuple[float, float, dict[str, Tensor]]:
+    """The seconds a step, the peak memory and the final weights."""
+    with tempfile.TemporaryDirectory() as folder:
+        task["folder"] = folder
+        if side == "muster":
+            command = [harness.ROOT / "train.py", "dist=local", f"dist.nproc={ranks}", *overrides]
+            command += "task._target_=stepping.Timed", "~task.augment", "objective.metric=null"
+            command += "model._target_=stepping.network", f"model.width={task['width']}"
+            command += "~model.dropout", "schedule=constant", f"optim.lr={RATE}", "train.epochs=1"
+            command += f"train.batch_size={task['batch_size']}", "train.checkpoint_every=null"
+            command += f"train.log_every={LOG_EVERY}", f"hydra.run.dir={folder}"
+            command += [f"+task.{key}={value}" for key, value in task.items()]
+        else:
+            command = [HERE, "--peer", side, ranks, json.dumps(task)]
+        env = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
+        env |= {"CUDA_VISIBLE_DEVICES": ""} if task["width"] else {}
+        _, megabytes = harness.run_watched([sys.executable, *command], cwd=HERE.parent, env=env)
+        weights = {k: v.clone() for k, v in load_file(f"{folder}/model.safetensors").items()}
+        return float(Path(folder, "seconds").read_text()), megabytes, weights
+
+
+def row(case: str, peer: str, target: float | None, ours: Any, theirs: Any) -> harness.Row:
+    (a, our_mb, our_weights), (b, their_mb, their_weights) = (
+        zip(*x, strict=True) for x in (ours, theirs)
+    )
+    for name, value in our_weights[0].items():  # Adam makes much of rounding in a few places.
+        assert (value - their_weights[0][name]).abs().mean() < RATE, f"{name} differs"
+    return harness.compare(case, peer, target, a, b, muster_mb=max(our_mb), peer_mb=max(their_mb))
+
+
+def tiny(rounds: int) -> Iterator[harness.Row]:
+    task = {"width": 64, "steps": 600, "batch_size": 64}
+    sides = {side: partial(run, side, 2, **task) for side in ("muster", *PEERS)}
+    sides["seeded"] = partial(run, "muster", 2, own_class=True, **task)
+    runs = harness.interleave(sides, rounds)
+    for side, data in (("muster", "TensorDataset"), ("seeded", "own dataset class")):
+        case = f"Step of a tiny model, 2 ranks, {data}"
+        yield row(case, "bare DDP loop", round(1 / 1.05, 3), runs[side], runs["bare"])
+        yield row(case, "Lightning", 1.8, runs[side], runs["lightning"])
+
+
+def exact(rounds: int) -> Iterator[harness.Row]:
+    """Exact mode makes a pass for each lane, so the lanes decide its cost."""
+    muster = partial(run, "muster", 2, width=960, steps=80, batch_size=256)
+    sides = {
+        "Muster's default": muster,
+        "default, same passes": partial(muster, "train.micro_batch_size=32", passes=4),
+        "8 lanes": partial(muster, "train.exact=true", passes=4),
+        "2 lanes": partial(muster, "train.exact=true", "train.exact_lanes=2"),
+    }
+    runs = harness.interleave(sides, (rounds + 1) // 2)
+    default, same_passes, eight, two = sides
+    for lanes, peer in ((eight, default), (eight, same_passes), (two, default)):
+        case = f"Exact step, 1M parameters, 2 ranks, {lanes}"
+        yield row(case, peer, round(1 / 1.15, 3), runs[lanes], runs[peer])
+
+
+def gpu(rounds: int) -> Iterator[harness.Row]:
+    if ranks := torch.cuda.device_count():
+        task = {"width": 0, "steps": 100, "batch_size": 16 * ranks}
+        sides = {
+            "muster": lambda: run("muster", ranks, "train.precision=bf16", **task),
+            "bare": lambda: run("bare", ranks, **task),
+        }
+        runs, case = harness.interleave(sides, rounds), f"Step of distilgpt2, {ranks} GPUs, bf16"
+        yield row(case, "bare DDP loop", round(1 / 1.05, 3), runs["muster"], runs["bare"])
+
+
+PEERS = {"bare": bare_loop, "lightning": lightning_loop}
+
+
+def peer_rank(rank: int, side: str, ranks: int, task: Timed) -> None:
+    """The ranks meet through a file, so that nothing listens beyond loopback."""
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(ranks))
+    if not task.width:
+        torch.cuda.set_device(rank)
+    backend, meeting = "gloo" if task.width else "nccl", f"file://{task.folder}/store"
+    td.init_process_group(backend, meeting, world_size=ranks, rank=rank)
+    state = PEERS[side](task).state_dict()
+    if rank == 0:
+        copies = {name: value.cpu().clone() for name, value in state.items()}
+        save_file(copies, f"{task.folder}/model.safetensors")
+    td.barrier()
+
+
+if __name__ == "__main__":
+    if sys.argv[1:2] == ["--peer"]:
+        import torch._dynamo
+
+        job = sys.argv[2], int(sys.argv[3]), Timed(**json.loads(sys.argv[4]))
+        torch.multiprocessing.start_processes(peer_rank, job, job[1], start_method="fork")
+    else:
+        harness.main({"tiny": tiny, "exact": exact, "gpu": gpu}, __doc__)
