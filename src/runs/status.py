@@ -28,8 +28,11 @@ def tally(runs: list[Run]) -> str:
     return ", ".join(f"{count} {status}" for status, count in counts.most_common())
 
 
+def short_note(run: Run) -> str:
+    return run.note if len(run.note) <= NOTE_WIDTH else run.note[: NOTE_WIDTH - 3] + "..."
+
+
 def _row(run: Run, metrics: list[str], swept: list[str]) -> dict[str, Any]:
-    note = run.note if len(run.note) <= NOTE_WIDTH else run.note[: NOTE_WIDTH - 3] + "..."
     return {
         "job" if run.sweep else "run": run.path.name if run.sweep else run.path,
         **{key: run.values.get(key) for key in swept},
@@ -41,7 +44,7 @@ def _row(run: Run, metrics: list[str], swept: list[str]) -> dict[str, Any]:
         "restarts": len(run.restarts) or None,
         "slurm": run.slurm_job,
         "updated": run.updated and f"{duration(time.time() - run.updated)} ago",
-        "note": note or None,
+        "note": short_note(run) or None,
     }
 
 

@@ -9,7 +9,7 @@ from .files import RunError, read_json, write_json
 from .folder import FORMAT, check_format
 from .owner import Claim
 from .reuse import Config, fixed_keys
-from .status import tally
+from .status import short_note, tally
 from .survey import Run, differing, metric_names, read, score
 from .table import format_table, harmless
 
@@ -89,7 +89,7 @@ class Sweep:
                 f"eval/{name}" if name in run.values else name: run.metrics.get(name)
                 for name in metrics
             }
-            | ({"note": run.note[:160]} if run.note else {})
+            | ({"note": short_note(run)} if run.note else {})
             for run in runs
         ]
         return f"{format_table(rows)}\n{harmless(f'Sweep {self.path}: {tally(runs)}')}"
