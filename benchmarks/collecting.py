@@ -134,7 +134,14 @@ def race(make: Make, size: int, names: list[str], rounds: int) -> Runs:
         return len(results) == size and all(same(one, make(i)) for i, one in enumerate(results))
 
     sides = {name: partial(measure, partial(COLLECTORS[name], part, size), check) for name in names}
-    return harness.interleave(sides, rounds)
+    first = dist.broadcast_object(harness.interleave(sides, 1))
+    # A peer that took twice as long as another cannot be the fastest, and runs no more.
+    best = min(seconds(first, name) for name in names if name != "muster")
+    close = {
+        name: sides[name] for name in names if name == "muster" or seconds(first, name) < 2 * best
+    }
+    rest = harness.interleave(close, rounds - 1)
+    return {name: first[name] + rest.get(name, []) for name in names}
 
 
 def seconds(runs: Runs, side: str = "muster") -> float:
@@ -178,8 +185,8 @@ def reducing(rounds: int) -> Iterator[Row]:
         means = {name: key + 1.5 for key, name in enumerate(values)}
 
         def run(reduce: Callable[..., Any]) -> tuple[float, float]:
-            taken, mb = measure(lambda: [reduce(values) for _ in range(300)][-1], means.__eq__)
-            return taken / 300, mb
+            taken, mb = measure(lambda: [reduce(values) for _ in range(200)][-1], means.__eq__)
+            return taken / 200, mb
 
         sides = {"muster": dist.reduce_dict, "mmengine": with_mmengine}
         return harness.interleave({name: partial(run, f) for name, f in sides.items()}, rounds)
@@ -190,7 +197,7 @@ def reducing(rounds: int) -> Iterator[Row]:
 def growth(rounds: int) -> Iterator[Row]:
     def run(world_size: int, make: Make, size: int) -> Runs:
         names = ["muster", "gather_object"]
-        return on_ranks(world_size, partial(race, make, size, names, (rounds + 1) // 2))
+        return on_ranks(world_size, partial(race, make, size, names, max(rounds // 2, 1)))
 
     for make, size, what in (
         (small_dict, 200_000, "small dicts"),

@@ -19,6 +19,7 @@ Packet = list[memoryview]  # a pickle, then the buffers that it refers to
 
 SMALLEST_BUFFER = 32 << 10  # Below this, a message of its own costs more than a copy.
 HUGE_PAGE = 2 << 20
+ALIGNMENT = 64
 FAN_OUT = 8
 OBJECTS, RESULTS, NUMBERS = range(3)  # Tags, which keep kinds of messages apart.
 
@@ -90,7 +91,7 @@ def unpack(packet: Packet) -> Any:
 
 def _allocate(sizes: list[int]) -> Packet:
     """One block for the buffers, on huge pages if possible: page faults cost more than the copy."""
-    starts = [0, *accumulate(-(-size // 64) * 64 for size in sizes[1:])]
+    starts = [0, *accumulate(size + -size % ALIGNMENT for size in sizes[1:])]
     block: Any
     if starts[-1] < HUGE_PAGE:
         block = bytearray(starts[-1])
@@ -107,13 +108,17 @@ def _as_tensors(packet: Packet) -> list[torch.Tensor]:
     return [torch.frombuffer(buffer, dtype=torch.uint8) for buffer in packet]
 
 
+def _integers(values: list[int]) -> torch.Tensor:
+    return torch.tensor(values, device="cpu")  # whatever the default device
+
+
 def _post(packet: Packet, move: Callable[[torch.Tensor], Any]) -> list[Any]:
-    sizes = torch.tensor([buffer.nbytes for buffer in packet])
-    return [move(part) for part in (torch.tensor([len(packet)]), sizes, *_as_tensors(packet))]
+    sizes = _integers([buffer.nbytes for buffer in packet])
+    return [move(part) for part in (_integers([len(packet)]), sizes, *_as_tensors(packet))]
 
 
 def _fetch(count: torch.Tensor, move: Callable[[torch.Tensor], Any]) -> Packet:
-    sizes = torch.empty(int(count), dtype=torch.int64)
+    sizes = _integers([0] * int(count))
     move(sizes).wait()
     packet = _allocate(sizes.tolist())
     finish([move(part) for part in _as_tensors(packet)])
@@ -133,7 +138,7 @@ def send_to_main(packet: Packet, tag: int = OBJECTS) -> list[Any]:
 
 def receive(source: int | None, tag: int = OBJECTS) -> Packet:
     """From any rank if `source` is None."""
-    group, count = side_group(), torch.zeros(1, dtype=torch.int64)
+    group, count = side_group(), _integers([0])
     if source is None:
         transfer = group.recv_anysource([count], tag)
         transfer.wait()
@@ -152,7 +157,7 @@ def broadcast(packet: Packet | None, source: int) -> Packet:
     if packet is not None:
         finish(_post(packet, move))
         return packet
-    count = torch.zeros(1, dtype=torch.int64)
+    count = _integers([0])
     move(count).wait()
     return _fetch(count, move)
 

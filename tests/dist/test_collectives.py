@@ -112,6 +112,22 @@ def test_tensors_and_arrays_arrive_equal_and_writable(rank, world_size):
         got_arrays[0] += 1
 
 
+@on_ranks(2)
+def test_torchs_modes_do_not_matter(rank, world_size):
+    with torch.device("meta"), torch.inference_mode():
+        collects([rank], 2, [0, 1])
+        assert dist.reduce_dict({"a": rank}) == {"a": 0.5} and dist.all_gather(rank) == [0, 1]
+
+
+@on_ranks(2)
+def test_many_results_leave_the_garbage_collector_as_it_was(rank, world_size):
+    for freeze in (False, True):
+        if freeze:
+            gc.freeze()
+        collects([[rank] for _ in range(20_000)], 40_000, [[0], [1]] * 20_000)
+        assert gc.isenabled() and (gc.get_freeze_count() > 10_000) == freeze
+
+
 @on_ranks(3)
 def test_reducing(rank, world_size):
     assert dist.reduce_dict({"a": rank + 1}) == {"a": 2.0}

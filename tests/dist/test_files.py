@@ -60,6 +60,7 @@ def test_only_shared_wrappers_are_stripped(tmp_path, saved, loaded):
     assert dist.load_state_dict(tmp_path / "state.pt") == {k: i for i, k in enumerate(loaded)}
 
 
+@pytest.mark.slow
 def test_a_wrapped_model_loads_strictly_into_the_plain_one(tmp_path):
     model, plain = (nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2)) for _ in range(2))
     wrapped = torch.compile(nn.DataParallel(model), backend="eager")

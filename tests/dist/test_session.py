@@ -67,6 +67,20 @@ def test_rank_zero_may_finish_first():
     assert [rank.output for rank in bodies.run(2, outlive_rank_zero)] == [""] * 2
 
 
+def get_a_stray_visitor():
+    with dist.init():
+        if dist.is_main_process():
+            (hub,) = (thread for thread in threading.enumerate() if hasattr(thread, "listener"))
+            with socket.create_connection(hub.listener.getsockname()) as visitor:
+                visitor.sendall(b"GET / HTTP/1.0\r\n\r\n")
+                assert visitor.recv(1) == b""
+        dist.barrier()
+
+
+def test_a_health_check_does_not_disturb_the_roll_call():
+    assert [rank.output for rank in bodies.run(2, get_a_stray_visitor)] == [""] * 2
+
+
 def describe_context():
     with dist.init() as context:
         assert dataclasses.astuple(context) == (0, 1, 0, 1, torch.device("cpu"))
