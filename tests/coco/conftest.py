@@ -1,6 +1,7 @@
 from types import SimpleNamespace
 
 import pytest
+import torch
 from coco.made import instances, paint, tiny_captioner, tiny_detector, tiny_sam, write
 
 
@@ -18,3 +19,9 @@ def blocks(tmp_path_factory):
         "decoder": decoder,
     }
     return SimpleNamespace(**{name: str(path) for name, path in paths.items()})
+
+
+@pytest.fixture(autouse=True, scope="session")
+def one_thread():
+    """As in a run. On a busy machine, torch's threads spend their time waiting for each other."""
+    torch.set_num_threads(1)

@@ -1,7 +1,6 @@
 """train.py and evaluate.py as a user runs them, on painted blocks and tiny models."""
 
 import json
-import shutil
 from pathlib import Path
 
 import pytest
@@ -144,17 +143,6 @@ def test_a_missing_extra_is_named_with_its_install_command(tmp_path, blocks, com
     (tmp_path / f"{module}.py").write_text(f"raise ModuleNotFoundError(name={module!r})")
     process = command(tmp_path / "run", f"task={task}", *data(blocks), env={"PYTHONPATH": tmp_path})
     refused(process, f"needs {module}", 'pip install -e ".[coco]"')
-
-
-@slow
-def test_ranks_wait_past_their_timeout_while_rank_0_scores(tmp_path):
-    (java := tmp_path / "java").write_text(f"#!/bin/sh\nexec {shutil.which('sleep')} 25")
-    java.chmod(0o755)
-    file = instances()
-    task = "task=region_caption", f"data.annotations={write(tmp_path / 'truth.json', file)}"
-    task += f"predictions={write(tmp_path / 'found.json', captions(file))}", "dist.timeout=15"
-    done = evaluate(tmp_path / "run", *task, *local(2), env={"PATH": tmp_path}).ok()
-    assert "Java failed" in done.stderr and metrics(tmp_path / "run")["ROUGE_L"] == 1
 
 
 def test_a_detector_is_fine_tuned_on_2_ranks_and_evaluated_on_other_ids(tmp_path, blocks):

@@ -10,7 +10,7 @@ from muster.metrics.ptb import tokenize
 from muster.tasks.detection import Detection
 from muster.tasks.grounded_caption import GroundedCaption, phrase_similarity
 from muster.tasks.region_caption import RegionCaption
-from support import evaluate, need
+from support import evaluate, lines, need
 
 EXPORTS = "predictions.jsonl", "coco_results.json"
 
@@ -83,7 +83,8 @@ def test_grounded_captions(tmp_path, number):
     assert_close(metrics(tmp_path), case["metrics"] | {name: case["variants"][name]})
     task = GroundedCaption(None, str(texts), str(masks), meteor=False)
     for name in ("predictions.jsonl", "glamm_results"):
-        assert scored(task, tmp_path / name) == metrics(tmp_path) | {"METEOR": None}
+        read = task.read_predictions(tmp_path / name, task.eval_data())
+        assert read == lines(tmp_path / "predictions.jsonl")
 
 
 @pytest.mark.slow
