@@ -48,7 +48,8 @@ class Buckets:
             torch.zeros(_round_up(size, dist.get_world_size()), dtype=dtype, device=device)
             for dtype, size in zip(dtypes, sizes, strict=True)
         ]
-        self.tally = self.flats[-1][tail : tail + TALLY_SLOTS]
+        self.tally = self.flats[-1][tail : tail + TALLY_SLOTS].unbind()
+        self.losses = self.flats[-1][tail + 1 : tail + TALLY_SLOTS]
         self.used = self.flats[-1][tail + TALLY_SLOTS :][: len(parameters)]
         self.parameters = parameters
         self.views = []
@@ -132,7 +133,7 @@ class DataParallel(Strategy):
                 if not used:
                     parameter.grad = None
         self.used.clear()
-        count = divisor(self.buckets.tally)
+        count = divisor(self.buckets.tally[0])
         for flat in self.buckets.flats:
             flat.div_(count)
-        return self.buckets.tally[1:].clone()
+        return self.buckets.losses.clone()

@@ -49,13 +49,13 @@ class Sharded(Strategy):
         self.model.zero_grad()
         tally = torch.zeros(TALLY_SLOTS, device=self.device)
         for micro_batch in micro_batches:
-            self.accumulate(step, micro_batch, tally)
+            self.accumulate(step, micro_batch, tally.unbind())
         self.watch.lap("compute")
         with dist.waiting("the exchange of gradients", counted=True):
             td.all_reduce(tally)
         self.share_buffers()
         self.watch.lap("wait")
-        count = divisor(tally)
+        count = divisor(tally[0])
         gradients: list[Any] = [p.grad for p in self.model.parameters() if p.grad is not None]
         local = [gradient.to_local() for gradient in gradients]
         torch._foreach_mul_(local, self.world_size / count)  # FSDP has averaged over the ranks.

@@ -10,6 +10,7 @@ from collections.abc import Callable, Generator, Iterable, MutableMapping, Seque
 from typing import Any
 
 import numpy as np
+import numpy.random  # numpy would import it on first use, in every forked rank
 import torch
 from torch.utils.data import DataLoader, Dataset, TensorDataset
 

@@ -81,11 +81,11 @@ class Pulse:
     def __init__(self, run: RunFolder, watch: Stopwatch, step: int) -> None:
         self.run, self.watch = run, watch
         self.main, self.next_vote = dist.is_main_process(), step + 1
-        self.voted = step, time.monotonic()
+        self.alone, self.voted = dist.get_world_size() == 1, (step, time.monotonic())
 
     def beat(self, step: int) -> signal.Signals | None:
         """The signal that some rank got, at the same step on every rank."""
-        if step < self.next_vote:
+        if step < self.next_vote and not (self.alone and signals.received):
             return None
         now = time.monotonic()
         # Rank 0's clock decides for all. Quick steps vote less often, to stay quick.
@@ -93,7 +93,7 @@ class Pulse:
         plan = [min(steps, MOST_STEPS_UNVOTED), self.run.seconds_since_tick() > LINE_SECONDS]
         ballot = [*(plan if self.main else [0, 0]), *signals.ballot()]
         steps, report_due, *votes = dist.meet("the vote on stopping", numbers=ballot)
-        self.next_vote = step + (int(steps) if dist.get_world_size() > 1 else 0)
+        self.next_vote = step + int(steps)
         self.voted = step, now
         self.watch.lap("wait")
         if report_due:

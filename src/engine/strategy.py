@@ -1,6 +1,7 @@
 """What the ways of spreading a step over ranks have in common."""
 
-from collections.abc import Callable
+import logging
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -16,6 +17,8 @@ from .loading import seed_all, to_device
 from .progress import Stopwatch
 from .sampler import MicroBatch, split_evenly, split_to_fit
 from .task import InputError, Task
+
+log = logging.getLogger(__name__)
 
 TALLY_SLOTS = 32  # the count, the loss, and the task's named terms
 
@@ -63,6 +66,8 @@ class Strategy:
             for name, _ in model.named_buffers()
             if name in saved
         ]
+        if self.rank == 0 and cfg.batch_size < self.world_size:
+            log.warning(f"train.batch_size counts all ranks, so only {cfg.batch_size} have work.")
         self.prepare()
         if cfg.compile:
             self.loss = torch.compile(self.loss)
@@ -95,7 +100,7 @@ class Strategy:
             return []
         return split_to_fit(split_evenly(range(size), ranks)[rank], self.cfg.micro_batch_size)
 
-    def accumulate(self, step: int, micro_batch: MicroBatch, tally: Tensor) -> None:
+    def accumulate(self, step: int, micro_batch: MicroBatch, tally: Sequence[Tensor]) -> None:
         """Adds one micro-batch's gradient to `.grad`, and its count and loss to `tally`."""
         seed_all(self.seed, "forward", step, micro_batch.start, device=self.device)
         with autocast(self.cfg.precision, self.device):
@@ -103,6 +108,8 @@ class Strategy:
         if not isinstance(loss, tuple) or len(loss) not in (2, 3):
             raise InputError("The task's loss() must return (the summed loss, its count).")
         total, count, terms = loss if len(loss) == 3 else (*loss, {})
+        if not isinstance(total, Tensor) or total.numel() != 1:
+            raise InputError("The task's loss() must sum its loss into a tensor of one number.")
         if self.terms is None:
             self.terms = sorted(terms)
         if self.terms != sorted(terms) or len(terms) > TALLY_SLOTS - 2:
@@ -113,8 +120,9 @@ class Strategy:
         if micro_batch.filler:
             total = total * 0
         else:
-            for slot, value in enumerate((count, total, *(terms[name] for name in self.terms))):
-                tally[slot].add_(value.detach().sum() if isinstance(value, Tensor) else value)
+            values = count, total, *(terms[name] for name in self.terms)
+            for slot, value in zip(tally, values, strict=False):
+                slot.add_(value.detach().sum() if isinstance(value, Tensor) else value)
         self.scaler.scale(total).backward()
 
     def buffers(self) -> list[Tensor]:
@@ -135,7 +143,6 @@ class Strategy:
             torch._foreach_copy_(buffers, list(map(Tensor.view_as, pieces, buffers)))
 
 
-def divisor(tally: Tensor) -> Tensor:
+def divisor(count: Tensor) -> Tensor:
     """The global count; 1 for a batch with nothing to learn from."""
-    count = tally[0]
-    return count + (count == 0)
+    return count.masked_fill(count.logical_not(), 1)

@@ -182,6 +182,7 @@ class Trainer:
         for step, (loss, *_) in enumerate(values, self.step - len(values) + 1):
             if not math.isfinite(loss):
                 self.checkpointer.wait()
+                dist.barrier()  # No rank ends the job while a good save is under way.
                 raise NotFinite(f"The loss is not finite ({loss}) at step {step}")
         names = ["loss", *(self.strategy.terms or [])]
         row = {f"train/{name}": value for name, value in zip(names, values[-1], strict=False)}

@@ -42,9 +42,10 @@ def from_pretrained(kind: str, name: str, **options: Any) -> Any:
 
 def causal_lm(name: str, lora: dict[str, Any] | None = None) -> nn.Module:
     """`lora` holds the arguments of peft's LoraConfig."""
-    peft = lora and require("peft", "lora")
-    model = from_pretrained("AutoModelForCausalLM", name, dtype=torch.float32)
-    return peft.get_peft_model(model, peft.LoraConfig(**lora)) if lora and peft else model
+    if lora is None:
+        return from_pretrained("AutoModelForCausalLM", name, dtype=torch.float32)
+    peft = require("peft", "lora")
+    return peft.get_peft_model(causal_lm(name), peft.LoraConfig(**lora))
 
 
 def read_text(path: str, encoding: str) -> str:
@@ -96,6 +97,8 @@ class LanguageModel(Task):
         if not (text := read_text(str(path), self.encoding)):
             raise InputError(f"{path} holds no text. Name another file.")
         tokenizer = from_pretrained("AutoTokenizer", self.tokenizer)
+        if not tokenizer.vocab_size:  # transformers makes an empty one where its files are missing.
+            raise InputError(f"{self.tokenizer} has no tokenizer. Name one with task.tokenizer.")
         # In pieces of whole lines: a tokenizer takes a hundred times the memory of its text.
         pieces = (match[0] for match in re.finditer(r"(?s).{1,200000}[^\n]*", text))
         ids = (tokenizer.encode(piece, add_special_tokens=False, verbose=False) for piece in pieces)

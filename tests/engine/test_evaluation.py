@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 import torch
-from engine.toys import INTERRUPTED, ROUGH, evaluate, tensors, traced
+from engine.toys import INTERRUPTED, ROUGH, evaluate, slow, tensors, traced
 
 import support
 from support import lines, result
@@ -48,23 +48,24 @@ def test_more_ranks_than_samples_with_batch_norm(tmp_path, run):
     assert_same(tmp_path / "3", tmp_path / "1")
 
 
+@pytest.mark.slow
 def test_a_runs_metrics_are_those_of_its_final_weights(tmp_path, unbroken):
     evaluate(tmp_path, 1, unbroken(2, *ROUGH)).ok()
     assert result(tmp_path)["metrics"] == result(unbroken(2, *ROUGH))["metrics"]
 
 
 @pytest.mark.parametrize(
-    ("ranks", "deed", "then"), [(1, "SIGKILL", 3), (1, "SIGINT", 1), (2, "all:SIGTERM", 1)]
+    ("ranks", "deed", "then"), [(1, "SIGKILL", 3), slow(1, "SIGINT", 1), (2, "all:SIGTERM", 1)]
 )
 def test_it_continues_with_the_batches_that_are_left(tmp_path, run, reference, ranks, deed, then):
-    folder, slow = tmp_path / "scored", (MANY, "task.pause=0.01")
-    first = evaluate(folder, ranks, run, *slow, fault=f"predict 4 any {deed}").wait()
+    folder, paced = tmp_path / "scored", (MANY, "task.pause=0.01")
+    first = evaluate(folder, ranks, run, *paced, fault=f"predict 4 any {deed}").wait()
     assert first.code == (-9 if deed == "SIGKILL" else INTERRUPTED), first.output
     kept = {unit for unit, _ in lines(folder / "predictions.partial")[1:]}
     assert len(kept) >= (3 if deed == "SIGKILL" else 4)
     with (folder / "predictions.partial").open("a") as file:
         file.write('[20, [{"index": 4')
-    evaluate(folder, then, run, *slow, trace=tmp_path / "trace").ok()
+    evaluate(folder, then, run, *paced, trace=tmp_path / "trace").ok()
     assert sorted(traced(tmp_path / "trace", "eval")) == [
         n for n in range(41) if n // 2 not in kept
     ]
@@ -80,6 +81,7 @@ def test_a_crash_in_scoring_loses_no_prediction(tmp_path, run, reference):
     assert_same(folder, reference)
 
 
+@pytest.mark.slow
 def test_predictions_of_other_weights_are_not_reused(tmp_path, run, unbroken, reference):
     folder, file = tmp_path / "scored", tmp_path / "weights.safetensors"
     options = "task=toy", MANY, *ROUGH
@@ -90,6 +92,7 @@ def test_predictions_of_other_weights_are_not_reused(tmp_path, run, unbroken, re
     assert_same(folder, reference)
 
 
+@pytest.mark.slow
 def test_a_state_dict_from_a_wrapped_model(tmp_path, run, reference):
     wrapped = {f"module._orig_mod.{name}": value for name, value in tensors(run).items()}
     torch.save({"state_dict": wrapped, "epoch": 3}, tmp_path / "old.pt")

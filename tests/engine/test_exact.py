@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from engine.toys import ROUGH, assert_close, assert_identical, kill_and_continue, train
+from engine.toys import ROUGH, assert_close, assert_identical, kill_and_continue, slow, train
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -12,9 +12,7 @@ from muster.engine.sampler import split_evenly
 EXACT = *ROUGH, "train.exact=true"
 
 
-@pytest.mark.parametrize(
-    ("ranks", "workers"), [(2, 2), (3, 0), pytest.param(6, 0, marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize(("ranks", "workers"), [(2, 2), (3, 0), slow(6, 0)])
 def test_any_number_of_ranks_gives_the_same_bits(tmp_path, unbroken, ranks, workers):
     process = train(tmp_path, ranks, *EXACT, f"train.workers={workers}").ok()
     assert_identical(tmp_path, unbroken(1, *EXACT))
@@ -25,9 +23,9 @@ def test_any_number_of_ranks_gives_the_same_bits(tmp_path, unbroken, ranks, work
     "options",
     [
         "train.exact_lanes=3 train.clip_grad=0.1 train.ema=0.5 model.tied=true",
-        pytest.param("train.precision=bf16 train.exact_lanes=7", marks=pytest.mark.slow),
-        pytest.param("train.precision=fp16 optim=sgd", marks=pytest.mark.slow),
-        pytest.param("model._target_=toy.Wide train.max_steps=3", marks=pytest.mark.slow),
+        slow("train.precision=bf16 train.exact_lanes=7"),
+        slow("train.precision=fp16 optim=sgd"),
+        slow("model._target_=toy.Wide train.max_steps=3"),
     ],
 )
 def test_with_many_micro_batches_in_a_lane(tmp_path, options):
@@ -42,6 +40,7 @@ def test_it_resumes_on_another_number_of_ranks(tmp_path, unbroken):
     assert_identical(tmp_path, unbroken(1, *EXACT))
 
 
+@pytest.mark.slow
 def test_it_learns_what_the_default_does(unbroken):
     assert_close(unbroken(1, "train.exact=true"), unbroken(1))
 

@@ -39,6 +39,7 @@ def test_it_learns_what_one_rank_does_with_every_recipe(tmp_path, unbroken):
     assert result(tmp_path / "scored")["metrics"] == result(run)["metrics"]
 
 
+@pytest.mark.slow
 def test_it_resumes_to_the_same_bits(tmp_path, unbroken):
     options = FSDP, *ROUGH
     kill_and_continue(tmp_path / "run", 2, *options)

@@ -120,6 +120,12 @@ def test_a_long_text_loses_nothing_between_its_pieces(tiny, file):
     assert len(task.train_data().tokens) == len(task.eval_data().tokens) == file.stat().st_size
 
 
+def test_a_folder_with_no_tokenizer_is_named(tmp_path, tiny, file):
+    causal_lm(tiny).save_pretrained(tmp_path / "bare")
+    with pytest.raises(InputError, match="Name one with task"):
+        LanguageModel(str(tmp_path / "bare"), str(file)).train_data()
+
+
 def test_a_context_that_the_model_cannot_take_is_refused(tiny):
     with pytest.raises(InputError, match="takes 128 at most"):
         LanguageModel(tiny, context=129).build_model(lambda: causal_lm(tiny))

@@ -60,6 +60,7 @@ def test_checkpoints_hold_only_what_changes(tmp_path, unbroken):
     assert tensors(run)["ballast"].equal(ballast)
 
 
+@pytest.mark.slow
 def test_groups_keep_their_ratio_under_the_schedule(tmp_path):
     rules = "train.groups=[{match:head.bias,lr:0},{match:head.*,lr:0.5}]"
     options = (

@@ -18,6 +18,7 @@ from engine.toys import (
     environment,
     evaluate,
     kill_and_continue,
+    slow,
     traced,
     train,
 )
@@ -44,6 +45,7 @@ def test_a_killed_run_continues_to_the_same_bits(tmp_path, unbroken):
     assert_identical(tmp_path, unbroken(2, *ROUGH))
 
 
+@pytest.mark.slow
 def test_a_weight_that_is_not_contiguous_continues_too(tmp_path, unbroken):
     kill_and_continue(tmp_path, 1, "model.transposed=true")
     assert_identical(tmp_path, unbroken(1, "model.transposed=true"))
@@ -71,6 +73,7 @@ def test_resume_into_another_folder_then_prefers_its_own_checkpoints(stopped, tm
     assert (result(stopped)["status"], checkpoints(stopped)[-1]) == ("interrupted", 7)
 
 
+@pytest.mark.slow
 def test_a_longer_run_stretches_the_schedule(tmp_path, unbroken):
     run = shutil.copytree(unbroken(1), tmp_path / "run", symlinks=True)
     longer = train(run, 1, "train.max_steps=20", fault="loss 2 0 SIGTERM").wait()
@@ -103,13 +106,13 @@ def test_the_last_few_and_the_best_are_kept(tmp_path, unbroken):
     [
         (2, "loss 4 1 SIGUSR1"),
         (2, "loss 4 0 all:SIGTERM all:SIGTERM"),
-        (2, "predict 1 1 all:SIGINT"),
-        (1, "loss 4 0 all:SIGINT"),
+        slow(2, "predict 1 1 all:SIGINT"),
+        slow(1, "loss 4 0 all:SIGINT"),
         (1, "predict 2 0 all:SIGUSR1"),
-        (1, "loss 14 0 SIGTERM"),
-        pytest.param(3, "loss 4 2 SIGINT", marks=pytest.mark.slow),
-        pytest.param(3, "loss 4 0 all:SIGUSR1", marks=pytest.mark.slow),
-        pytest.param(2, "score 1 0 SIGTERM", marks=pytest.mark.slow),
+        slow(1, "loss 14 0 SIGTERM"),
+        slow(3, "loss 4 2 SIGINT"),
+        slow(3, "loss 4 0 all:SIGUSR1"),
+        slow(2, "score 1 0 SIGTERM"),
     ],
 )
 def test_a_signal_saves_and_stops_even_with_workers(tmp_path, unbroken, ranks, fault):
@@ -124,6 +127,7 @@ def test_a_signal_saves_and_stops_even_with_workers(tmp_path, unbroken, ranks, f
     assert_identical(tmp_path, unbroken(ranks, *ROUGH))
 
 
+@pytest.mark.slow
 def test_with_no_launcher_every_rank_stops_at_one_step(tmp_path, unbroken):
     command = support.train_command(tmp_path, "task=toy", *ROUGH)
     ranks = support.ranks(2, *command, env=environment({"fault": "loss 4 1 SIGTERM"}))
@@ -132,7 +136,7 @@ def test_with_no_launcher_every_rank_stops_at_one_step(tmp_path, unbroken):
     assert_identical(tmp_path, unbroken(2, *ROUGH))
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("ranks", [slow(1), 2])
 def test_a_second_ctrl_c_ends_at_once(tmp_path, ranks):
     process = train(tmp_path, ranks, "train.workers=1", fault="loss 3 0 hang")
     wait_until(lambda: "hanging" in process.stdout)
@@ -162,7 +166,7 @@ DAMAGES = {
 }
 
 
-@pytest.mark.parametrize("damage", DAMAGES)
+@pytest.mark.parametrize("damage", ["flipped", *map(slow, list(DAMAGES)[1:])])
 def test_a_damaged_checkpoint_falls_back_loudly(stopped, unbroken, damage):
     DAMAGES[damage](stopped / "checkpoints" / "step_00000007")
     half_written = stopped / "checkpoints" / ".step_00000008"
@@ -184,6 +188,7 @@ def test_with_every_checkpoint_damaged_nothing_is_overwritten(stopped):
     assert (checkpoints(stopped), column(stopped)) == before
 
 
+@pytest.mark.slow
 def test_a_newer_format_is_refused(stopped):
     manifest = stopped / "checkpoints" / "step_00000007" / "manifest.json"
     manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format": 2}))
@@ -204,7 +209,7 @@ def small_disk(tmp_path):
         yield f"/proc/{holder.pid}/root{disk}", lambda: subprocess.run(enlarge, check=True)
 
 
-@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("ranks", [1, slow(2)])
 def test_a_full_disk_is_named_and_the_earlier_checkpoint_stands(small_disk, unbroken, ranks):
     (disk, enlarge), heavy = small_disk, "model.ballast=130000"  # 1.6 MB a checkpoint
     run = f"{disk}/run"
@@ -220,7 +225,7 @@ def test_a_full_disk_is_named_and_the_earlier_checkpoint_stands(small_disk, unbr
     ("fault", "message"),
     [
         ("loss 5 1 nan", "not finite (nan) at step 7"),
-        ("loss 6 1 nan_gradient", "not finite after step 8"),
+        slow("loss 6 1 nan_gradient", "not finite after step 8"),
     ],
 )
 def test_what_is_not_finite_never_replaces_a_checkpoint(tmp_path, unbroken, fault, message):

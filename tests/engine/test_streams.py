@@ -9,6 +9,7 @@ from engine.toys import (
     column,
     evaluate,
     kill_and_continue,
+    slow,
     traced,
     train,
 )
@@ -26,9 +27,7 @@ def tars(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize(
-    "options", ["train.workers=2", pytest.param("train.strategy=fsdp", marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize("options", ["train.workers=2", slow("train.strategy=fsdp")])
 def test_uneven_shards_continue_where_they_were(tmp_path, tars, options):
     common = TARS, *ROUGH, options
     train(tmp_path / "whole", 2, *common, "train.workers=0", tars=tars).ok()
@@ -51,6 +50,7 @@ def test_a_pass_has_each_record_once_and_a_resume_decodes_none_again(tmp_path, t
     assert len(set(passes)) > 1
 
 
+@pytest.mark.slow
 def test_on_another_number_of_ranks_a_new_pass_starts(tmp_path, tars):
     process = kill_and_continue(tmp_path, 2, TARS, then=3, tars=tars)
     assert "starts a new pass" in process.stderr

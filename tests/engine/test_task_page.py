@@ -21,6 +21,7 @@ def accuracies(folder):
     return [result["metrics"]["accuracy"] for result in results]
 
 
+@pytest.mark.slow
 def test_outside_the_checkout(tmp_path):
     (tmp_path / "mine" / "task").mkdir(parents=True)
     (tmp_path / "mine" / "spirals.py").write_text(block("python"))

@@ -22,6 +22,7 @@ from engine.toys import (
     column,
     evaluate,
     kill_and_continue,
+    slow,
     tensors,
     traced,
     train,
@@ -69,10 +70,10 @@ def test_each_epoch_has_every_sample_once_in_an_order_of_its_own(order):
 @pytest.mark.parametrize(
     ("ranks", "optim", "clip", "more"),
     [
-        (1, "adamw", "null", []),
+        slow(1, "adamw", "null", []),
         (2, "sgd", 0.1, ["train.micro_batch_size=2"]),
         (3, "adamw", 0.1, []),
-        (3, "sgd", "null", ["train.micro_batch_size=3", "train.workers=2"]),
+        slow(3, "sgd", "null", ["train.micro_batch_size=3", "train.workers=2"]),
     ],
 )
 def test_it_equals_a_plain_loop(tmp_path, order, ranks, optim, clip, more):
@@ -101,6 +102,7 @@ def test_augmented_runs_agree_on_one_two_and_three_ranks(unbroken):
         assert len(absolute) == 14
 
 
+@pytest.mark.slow
 def test_draws_differ_by_sample_epoch_and_seed_but_not_by_reader(tmp_path):
     def draws(name, ranks, *overrides):
         file = tmp_path / f"{name}.txt"
@@ -122,6 +124,13 @@ def test_a_length_in_epochs(tmp_path, drop_last, steps):
     assert column(tmp_path, "step") == sorted({3, 4, steps})
 
 
+@pytest.mark.slow
+def test_a_batch_smaller_than_the_ranks(tmp_path, unbroken):
+    assert "only 2 have work" in train(tmp_path, 3, "train.batch_size=2").ok().stderr
+    assert_close(tmp_path, unbroken(1, "train.batch_size=2"))
+
+
+@pytest.mark.slow
 def test_gradients_in_several_buckets(tmp_path):
     """A parameter over 25 MB ends a bucket, which is then sent while backward goes on."""
     big = "model._target_=toy.Wide", "model.branches=true", "train.max_steps=4", "optim=sgd"
@@ -131,7 +140,7 @@ def test_gradients_in_several_buckets(tmp_path):
     assert_close(tmp_path / "1", tmp_path / "3", 1e-6)
 
 
-@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+@pytest.mark.parametrize("precision", ["bf16", slow("fp16")])
 def test_mixed_precision_stays_near_fp32_and_resumes(tmp_path, unbroken, precision):
     options = f"train.precision={precision}", f"eval.precision={precision}", "train.clip_grad=1"
     run = unbroken(2, *options)
@@ -142,7 +151,7 @@ def test_mixed_precision_stays_near_fp32_and_resumes(tmp_path, unbroken, precisi
     assert_identical(tmp_path, run)
 
 
-@pytest.mark.parametrize("optim", ["adamw", "sgd"])
+@pytest.mark.parametrize("optim", ["adamw", slow("sgd")])
 def test_fp16_skips_a_step_that_overflows_on_one_rank_and_keeps_the_lower_scale(tmp_path, optim):
     def scale():
         state = tmp_path / "checkpoints" / f"step_{checkpoints(tmp_path)[-1]:08d}" / "state.json"
@@ -204,6 +213,7 @@ def test_a_terminal_gets_one_bar(tmp_path):
     assert str(tmp_path) in visible[-2]
 
 
+@pytest.mark.slow
 def test_the_optional_hooks(tmp_path):
     run, scored, file = tmp_path / "run", tmp_path / "scored", tmp_path / "trace"
     hooked = "task._target_=toy.Hooked", "objective.metric=far/error"
@@ -257,7 +267,7 @@ def test_debug_fast_passes_through_everything_once(tmp_path):
     assert result(tmp_path)["metrics"]["samples"] == 8
 
 
-@pytest.mark.parametrize("task", ["toy.Toy", "toy.Iterated"])
+@pytest.mark.parametrize("task", ["toy.Toy", slow("toy.Iterated")])
 def test_debug_overfit_learns_one_batch(tmp_path, task):
     run, file = tmp_path / "run", tmp_path / "trace"
     train(run, 1, "debug=overfit", f"task._target_={task}", "task.augment=true", trace=file).ok()

@@ -13,6 +13,11 @@ ROUGH = "model.rough=true", "model.branches=true", "task.augment=true"
 INTERRUPTED = 75
 
 
+def slow(*values):
+    """A case that `make test` leaves to `make test-slow`."""
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
 def environment(variables):
     """The tests' ranks outnumber a machine's GPUs, so they stay on the CPU."""
     return {"CUDA_VISIBLE_DEVICES": ""} | {key.upper(): value for key, value in variables.items()}
