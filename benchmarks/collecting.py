@@ -12,6 +12,7 @@ import statistics
 import tempfile
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -137,10 +138,8 @@ def race(make: Make, size: int, names: list[str], rounds: int) -> Runs:
     first = dist.broadcast_object(harness.interleave(sides, 1))
     # A peer that took twice as long as another cannot be the fastest, and runs no more.
     best = min(seconds(first, name) for name in names if name != "muster")
-    close = {
-        name: sides[name] for name in names if name == "muster" or seconds(first, name) < 2 * best
-    }
-    rest = harness.interleave(close, rounds - 1)
+    close = [name for name in names if name == "muster" or seconds(first, name) < 2 * best]
+    rest = harness.interleave({name: sides[name] for name in close}, rounds - 1)
     return {name: first[name] + rest.get(name, []) for name in names}
 
 
@@ -152,12 +151,8 @@ def against_fastest(case: str, target: float | None, runs: Runs, note: str = "")
     peer, *slower = sorted(set(runs) - {"muster"}, key=partial(seconds, runs))
     (ours, our_mb), (theirs, their_mb) = (zip(*runs[s], strict=True) for s in ("muster", peer))
     notes = [note, *(f"{name} {seconds(runs, name) / seconds(runs):.1f}x" for name in slower)]
-    more = {
-        "muster_mb": max(our_mb),
-        "peer_mb": max(their_mb),
-        "note": "; ".join(filter(None, notes)),
-    }
-    return harness.compare(case, peer, target, ours, theirs, **more)
+    row = harness.compare(case, peer, target, ours, theirs, note="; ".join(filter(None, notes)))
+    return replace(row, muster_mb=max(our_mb), peer_mb=max(their_mb))
 
 
 def dicts(rounds: int) -> Iterator[Row]:
@@ -199,10 +194,8 @@ def growth(rounds: int) -> Iterator[Row]:
         names = ["muster", "gather_object"]
         return on_ranks(world_size, partial(race, make, size, names, max(rounds // 2, 1)))
 
-    for make, size, what in (
-        (small_dict, 200_000, "small dicts"),
-        (array, 400, "arrays of 128 KB"),
-    ):
+    payloads = {"small dicts": (small_dict, 200_000), "arrays of 128 KB": (array, 400)}
+    for what, (make, size) in payloads.items():
         small, large = run(4, make, size), run(4, make, 10 * size)
         note = f"{seconds(large) / seconds(small):.1f}x the time of a tenth as many"
         yield against_fastest(f"Collect {10 * size:,} {what}, 4 ranks", None, large, note)
@@ -213,7 +206,7 @@ def growth(rounds: int) -> Iterator[Row]:
 
 
 def past_2_gb(rounds: int) -> Iterator[Row]:
-    """The peers need five times the payload in memory, so a bare transfer stands in for them."""
+    """The peers copy the payload many times over, so a bare transfer stands in for them."""
 
     def body(as_bytes: bool) -> Runs:
         rank = dist.get_rank()
@@ -231,9 +224,7 @@ def past_2_gb(rounds: int) -> Iterator[Row]:
             return bool((numbers[::511] == np.arange(0, OVER_2_GB // 8, 511)).all())
 
         sides = {"muster": partial(dist.collect_results, [result], 2), "send and recv": bare}
-        return harness.interleave(
-            {name: partial(measure, f, check) for name, f in sides.items()}, 1
-        )
+        return {name: [measure(side, check)] for name, side in sides.items()}
 
     for as_bytes, what in ((False, "an array"), (True, "a pickle")):
         runs = on_ranks(2, partial(body, as_bytes))

@@ -17,7 +17,7 @@ import threading
 import time
 from collections.abc import Iterator
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import harness
 import psutil
@@ -35,6 +35,14 @@ HOSTS = 4
 TIMEOUT = 5.0
 JOINING_SECONDS = 120.0
 LOAD_SECONDS = 3.0
+
+
+class Figures(NamedTuple):
+    """Of one round, or of each round."""
+
+    joining: Any  # seconds
+    load: Any  # percent of a core
+    naming: Any  # seconds
 
 
 class Simulated(RollCall):
@@ -78,7 +86,7 @@ def host(ranks: range, world_size: int, listener: Any, news: Any, stop: Any) -> 
         signal.pause()
 
 
-def simulate(world_size: int, fault: signal.Signals) -> dict[str, float]:
+def simulate(world_size: int, fault: signal.Signals) -> Figures:
     news, stop, victim = FORKS.Queue(), FORKS.RawValue("b"), world_size - 1
     others = [range(first, victim, HOSTS) for first in range(1, HOSTS + 1)]
     with network.listen(LOOPBACK) as listener:
@@ -102,7 +110,7 @@ def simulate(world_size: int, fault: signal.Signals) -> dict[str, float]:
         stop.value = True
         verdicts = [news.get(timeout=TIMEOUT + 60) for _ in range(victim)]
         assert all(f"rank {victim} on " in text for _, text in verdicts), verdicts[0]
-        return {"join": max(joins)[0] - began, "load": load, "naming": max(verdicts)[0] - struck}
+        return Figures(max(joins)[0] - began, load, max(verdicts)[0] - struck)
     finally:
         for process in hosts:
             process.kill()
@@ -119,27 +127,18 @@ def scale(rounds: int) -> Iterator[Row]:
     for name, (fault, limit) in faults.items():
         sides = {str(size): partial(simulate, size, fault) for size in (1024, 16)}
         runs = harness.interleave(sides, (rounds + 1) // 2)
-        large, small = (
-            {key: [run[key] for run in side] for key in side[0]} for side in runs.values()
-        )
+        large, small = (Figures(*zip(*side, strict=True)) for side in runs.values())
         case = f"Name a {name} rank to all of 1,024"
-        yield harness.compare(case, "16 ranks", None, large["naming"], small["naming"], note=limit)
-    loads = [statistics.median(side["load"]) for side in (large, small)]
+        yield harness.compare(case, "16 ranks", None, large.naming, small.naming, note=limit)
+    loads = [statistics.median(side.load) for side in (large, small)]
     note = "then the roll call takes {:.1f}% of a core on rank 0; {:.1f}% at 16".format(*loads)
     case = "Take the roll of 1,024 ranks"
-    yield harness.compare(case, "16 ranks", None, large["join"], small["join"], note=note)
+    yield harness.compare(case, "16 ranks", None, large.joining, small.joining, note=note)
 
 
 if __name__ == "__main__":
     if "IN_OWN_NETWORK" not in os.environ:
         os.environ.update(IN_OWN_NETWORK="1", TORCH_CPP_LOG_LEVEL="ERROR")
-        isolate = [
-            "unshare",
-            "--map-root-user",
-            "--net",
-            "sh",
-            "-c",
-            'ip link set lo up && exec "$@"',
-        ]
-        os.execvp("unshare", [*isolate, "sh", sys.executable, *sys.argv])
+        shell = ["sh", "-c", 'ip link set lo up && exec "$0" "$@"', sys.executable, *sys.argv]
+        os.execvp("unshare", ["unshare", "--map-root-user", "--net", *shell])
     harness.main({"scale": scale}, __doc__)

@@ -16,8 +16,10 @@ import torch
 from .group import side_group
 
 Packet = list[memoryview]  # a pickle, then the buffers that it refers to
+Move = Callable[[torch.Tensor], Any]  # starts to send or to receive one message
 
 SMALLEST_BUFFER = 32 << 10  # Below this, a message of its own costs more than a copy.
+HEAD_BYTES = 16 << 10
 HUGE_PAGE = 2 << 20
 ALIGNMENT = 64
 FAN_OUT = 8
@@ -89,39 +91,49 @@ def unpack(packet: Packet) -> Any:
         return pickle.loads(packet[0], buffers=packet[1:])
 
 
-def _allocate(sizes: list[int]) -> Packet:
-    """One block for the buffers, on huge pages if possible: page faults cost more than the copy."""
-    starts = [0, *accumulate(size + -size % ALIGNMENT for size in sizes[1:])]
-    block: Any
-    if starts[-1] < HUGE_PAGE:
-        block = bytearray(starts[-1])
-    else:
-        block = mmap.mmap(-1, starts[-1], flags=mmap.MAP_PRIVATE)
-        with suppress(AttributeError, OSError):
-            block.madvise(mmap.MADV_HUGEPAGE)
-    view = memoryview(block)
-    buffers = [view[start : start + size] for start, size in zip(starts, sizes[1:], strict=False)]
-    return [memoryview(bytearray(sizes[0])), *buffers]
+def _memory(size: int) -> memoryview:
+    """On huge pages if possible: page faults cost more than the transfer."""
+    if size < HUGE_PAGE:
+        return memoryview(bytearray(size))
+    block = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    with suppress(AttributeError, OSError):
+        block.madvise(mmap.MADV_HUGEPAGE)
+    return memoryview(block)
 
 
-def _as_tensors(packet: Packet) -> list[torch.Tensor]:
-    return [torch.frombuffer(buffer, dtype=torch.uint8) for buffer in packet]
+def _allocate(pickle_size: int, *sizes: int) -> Packet:
+    """The buffers share one block, which outlives the pickle."""
+    *starts, end = accumulate((size + -size % ALIGNMENT for size in sizes), initial=0)
+    block = _memory(end)
+    buffers = [block[start : start + size] for start, size in zip(starts, sizes, strict=True)]
+    return [_memory(pickle_size), *buffers]
 
 
-def _integers(values: list[int]) -> torch.Tensor:
-    return torch.tensor(values, device="cpu")  # whatever the default device
+def _tensor(buffer: Any) -> torch.Tensor:
+    return torch.frombuffer(buffer, dtype=torch.uint8)
 
 
-def _post(packet: Packet, move: Callable[[torch.Tensor], Any]) -> list[Any]:
-    sizes = _integers([buffer.nbytes for buffer in packet])
-    return [move(part) for part in (_integers([len(packet)]), sizes, *_as_tensors(packet))]
+def _post(packet: Packet, move: Move) -> list[Any]:
+    """Sends a head, with the number of parts; then their sizes; then the parts.
+
+    A small packet travels in the head itself, after the number 0.
+    """
+    head = _memory(HEAD_BYTES)
+    if len(packet) == 1 and packet[0].nbytes <= HEAD_BYTES - 8:
+        head[8 : 8 + packet[0].nbytes] = packet[0]
+        return [move(_tensor(head))]
+    head.cast("q")[0] = len(packet)
+    sizes = array("q", [part.nbytes for part in packet])
+    return [move(_tensor(part)) for part in (head, sizes, *packet)]
 
 
-def _fetch(count: torch.Tensor, move: Callable[[torch.Tensor], Any]) -> Packet:
-    sizes = _integers([0] * int(count))
-    move(sizes).wait()
-    packet = _allocate(sizes.tolist())
-    finish([move(part) for part in _as_tensors(packet)])
+def _fetch(head: memoryview, move: Move) -> Packet:
+    sizes = array("q", [0] * head.cast("q")[0])
+    if not sizes:
+        return [head[8:]]  # Unpickling ignores what follows the pickle.
+    move(_tensor(sizes)).wait()
+    packet = _allocate(*sizes)
+    finish([move(_tensor(part)) for part in packet])
     return packet
 
 
@@ -138,14 +150,14 @@ def send_to_main(packet: Packet, tag: int = OBJECTS) -> list[Any]:
 
 def receive(source: int | None, tag: int = OBJECTS) -> Packet:
     """From any rank if `source` is None."""
-    group, count = side_group(), _integers([0])
+    group, head = side_group(), _memory(HEAD_BYTES)
     if source is None:
-        transfer = group.recv_anysource([count], tag)
+        transfer = group.recv_anysource([_tensor(head)], tag)
         transfer.wait()
         source = transfer._source_rank()
     else:
-        group.recv([count], source, tag).wait()
-    return _fetch(count, lambda part: group.recv([part], source, tag))
+        group.recv([_tensor(head)], source, tag).wait()
+    return _fetch(head, lambda part: group.recv([part], source, tag))
 
 
 def broadcast(packet: Packet | None, source: int) -> Packet:
@@ -157,9 +169,9 @@ def broadcast(packet: Packet | None, source: int) -> Packet:
     if packet is not None:
         finish(_post(packet, move))
         return packet
-    count = _integers([0])
-    move(count).wait()
-    return _fetch(count, move)
+    head = _memory(HEAD_BYTES)
+    move(_tensor(head)).wait()
+    return _fetch(head, move)
 
 
 def add_up(numbers: Sequence[float]) -> list[float]:

@@ -14,6 +14,7 @@ import torch.distributed as td
 
 from dist import bodies
 from muster import dist
+from muster.dist import wire
 
 
 def on_ranks(*world_sizes):
@@ -167,6 +168,8 @@ def test_sharing_objects(rank, world_size):
         got = dist.broadcast_object({"from": torch.full((50_000,), rank)}, src)
         assert got["from"].eq(src).all()
     assert dist.broadcast_object(None if rank == 0 else 1) is None
+    for size in range(wire.HEAD_BYTES - 30, wire.HEAD_BYTES - 20):  # pickles that just fit, or not
+        assert dist.broadcast_object(b"x" * size) == b"x" * size
     assert dist.all_gather({rank}) == [{0}, {1}, {2}]
     refused("rank 0: the object cannot be pickled", dist.broadcast_object, threading.Lock())
     refused("rank 1: .*pickled", dist.all_gather, threading.Lock() if rank == 1 else 0)
