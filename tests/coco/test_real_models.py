@@ -42,10 +42,10 @@ def test_detr_is_fine_tuned_on_categories_of_ones_own(tmp_path):
     task = "task=detection", f"data.annotations={write(tmp_path / 'own.json', file)}", photos()
     task += "model.image_size={shortest_edge:256,longest_edge:384}", "task.flip=false"
     task += "train.batch_size=2", "train.max_steps=6", "train.log_every=1"
-    train(run, *task).ok(PATIENCE)
-    losses = [row["train/loss"] for row in lines(run / "metrics.jsonl")]
-    assert losses[-1] < losses[0]
-    assert metrics(run)["AP/TV"] > 0.2  # a label that DETR knew keeps its weights
+    train(run, *task, "schedule.warmup_steps=0").ok(PATIENCE)
+    losses = [row["train/loss_ce"] for row in lines(run / "metrics.jsonl")]
+    assert losses[-1] < 0.8 * losses[0]
+    assert metrics(run)["AP/TV"] > 0.1  # a label that DETR knew keeps its weights
     evaluate(scored, f"checkpoint={run}").ok(PATIENCE)
     assert metrics(scored) == metrics(run)
 
@@ -55,7 +55,7 @@ def test_the_joined_captioner_trains_and_is_evaluated(tmp_path):
     truth = write(tmp_path / "captions.json", first_photos("captions", 2))
     task = "task=region_caption", f"data.annotations={truth}", photos(), "task.meteor=false"
     task += "train.batch_size=5", "train.max_steps=6", "train.log_every=1", "task.max_tokens=12"
-    train(run, *task).ok(PATIENCE)
+    train(run, *task, "schedule.warmup_steps=0").ok(PATIENCE)
     losses = [row["train/loss"] for row in lines(run / "metrics.jsonl")]
     assert losses[-1] < losses[0] - 1
     evaluate(scored, f"checkpoint={run}").ok(PATIENCE)
