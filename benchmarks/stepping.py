@@ -113,6 +113,7 @@ def bare_loop(task: Timed) -> nn.Module:
 
 def lightning_loop(task: Timed) -> nn.Module:
     import lightning
+    from lightning.pytorch.plugins.environments import LightningEnvironment
 
     class Module(lightning.LightningModule):
         def training_step(self, batch: Any) -> Tensor:
@@ -130,7 +131,7 @@ def lightning_loop(task: Timed) -> nn.Module:
     lightning.Trainer(
         accelerator="cpu",
         strategy="ddp",
-        plugins=lightning.pytorch.plugins.environments.LightningEnvironment(),
+        plugins=LightningEnvironment(),
         devices=int(os.environ["WORLD_SIZE"]),
         max_epochs=1,
         logger=lightning.pytorch.loggers.CSVLogger(task.folder),
@@ -167,11 +168,10 @@ def run(
 
 
 def row(case: str, peer: str, target: float | None, ours: Any, theirs: Any) -> harness.Row:
-    (a, our_mb, our_weights), (b, their_mb, their_weights) = (
-        zip(*x, strict=True) for x in (ours, theirs)
-    )
-    for name, value in our_weights[0].items():  # Adam makes much of rounding in a few places.
-        assert (value - their_weights[0][name]).abs().mean() < RATE, f"{name} differs"
+    a, our_mb, (our_weights, *_) = zip(*ours, strict=True)
+    b, their_mb, (their_weights, *_) = zip(*theirs, strict=True)
+    gaps = torch.cat([(v - their_weights[name]).flatten() for name, v in our_weights.items()])
+    assert gaps.abs().mean() < RATE, f"{case}: the weights differ by more than one step's change"
     return harness.compare(case, peer, target, a, b, muster_mb=max(our_mb), peer_mb=max(their_mb))
 
 

@@ -136,7 +136,7 @@ class Evaluator:
         progress.close()
         if self.main and not brief:
             self.run.tick(len(done))
-        # The queue is cancelled only on a signal, and then a unit is left undone.
+        # A signal that came too late to leave a unit undone is left to the caller.
         ballot = [*signals.ballot(), self.main and len(done) < units]
         *votes, unfinished = dist.meet("the end of evaluation", numbers=ballot)
         if unfinished and (stop := signals.winner(votes)):

@@ -6,6 +6,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from engine.toys import (
@@ -219,6 +220,19 @@ def test_a_full_disk_is_named_and_the_earlier_checkpoint_stands(small_disk, unbr
     enlarge()
     assert "Continuing from step 4" in train(run, ranks, heavy).ok().stdout
     assert_identical(run, unbroken(ranks, heavy))
+
+
+@pytest.mark.slow
+def test_an_evaluation_continues_after_a_full_disk(small_disk, unbroken, tmp_path):
+    (disk, enlarge), trace = small_disk, tmp_path / "trace"
+    Path(disk, "other").write_bytes(bytes((4 << 20) - (100 << 10)))
+    command = f"{disk}/scored", 1, unbroken(1), "task.held_out=4000", "eval.batch_size=100"
+    evaluate(*command).fails("Cannot write", "predictions.partial", "No space left on device")
+    enlarge()
+    evaluate(*command, trace=trace).ok()
+    assert 0 < len(traced(trace, "eval")) < 3500
+    predictions = support.lines(f"{disk}/scored/predictions.jsonl")
+    assert [one["index"] for one in predictions] == list(range(4000))
 
 
 @pytest.mark.parametrize(
