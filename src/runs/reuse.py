@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from fnmatch import fnmatchcase
+from pathlib import Path
 from typing import Any
 
 from . import journal
@@ -70,8 +71,10 @@ def needs_running(run: RunFolder, command: str, config: Config) -> bool:
         raise RunError(f"{run.path} is a file. Name a folder.")
     result = run.result()
     if not result and not (run.path / "slurm" / "job.json").exists():
-        for file in (run.path / "config.yaml", run.weights, run.metrics, run.path / "sweep.json"):
-            if file.exists():
+        names = ["config.yaml", "predictions.jsonl", "sweep.json"]
+        scored = Path(config.get("predictions") or "").resolve()  # That one is only read.
+        for file in (run.weights, run.metrics, *(run.path / name for name in names)):
+            if file.exists() and file.resolve() != scored:
                 raise RunError(f"{run.path} is no run, but has a {file.name}. Name another folder.")
     if result.get("command", command) != command:
         raise RunError(f"{run.path} belongs to {result['command']}.py. Name another folder.")

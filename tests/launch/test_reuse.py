@@ -82,7 +82,7 @@ def test_a_run_that_saved_nothing_takes_a_mended_config(tmp_path, alone):
     assert weights(tmp_path) == weights(alone)
 
 
-@pytest.mark.parametrize("name", ["config.yaml", "model.safetensors"])
+@pytest.mark.parametrize("name", ["config.yaml", "model.safetensors", "predictions.jsonl"])
 def test_a_users_own_files_are_not_overwritten(tmp_path, name):
     (tmp_path / name).write_text("mine: 1\n")
     train(tmp_path, "task=probe").fails(name, "another folder")
