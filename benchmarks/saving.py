@@ -123,6 +123,8 @@ def stalls(folder: Path, device: torch.device, rounds: int) -> Iterator[harness.
     torch.testing.assert_close(ours["model"], dict(theirs["model"]), rtol=0, atol=0)
     torch.testing.assert_close(*moments, rtol=0, atol=0)
 
+    # The process need not grow for the kept copy, if freed memory happens to lie about.
+    staged = sum(buffer.nbytes for buffer in trainer.checkpointer.staged.values()) / 1e6
     best = min(list(saves)[1:], key=lambda name: median(runs[name][0]))
     for name in list(saves)[1:]:
         yield harness.compare(
@@ -131,7 +133,7 @@ def stalls(folder: Path, device: torch.device, rounds: int) -> Iterator[harness.
             5 if name == best else None,
             runs["Muster"][0],
             runs[name][0],
-            muster_mb=max(first["Muster"][1], *runs["Muster"][1]),
+            muster_mb=max(staged, first["Muster"][1], *runs["Muster"][1]),
             peer_mb=max(first[name][1], *runs[name][1]),
             note=f"first save {first['Muster'][0]:.2f} s against {first[name][0]:.2f} s",
         )
