@@ -77,16 +77,20 @@ def recompute_activations(blocks: list[nn.Module]) -> None:
     if not blocks:
         raise InputError("Activation checkpointing found no layers. Define the task's blocks().")
     for block in blocks:
-        options: dict[str, Any] = {"use_reentrant": False}
-        if any(getattr(module, "track_running_stats", False) for module in block.modules()):
-            options["context_fn"] = lambda block=block: (nullcontext(), _spare_buffers(block))
-        block.forward = partial(checkpoint, block.forward, **options)
+        block.forward = partial(_recomputed, block, block.forward)
+
+
+def _recomputed(block: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    if not torch.compiler.is_compiling():  # A compiled graph changes its buffers only once.
+        kwargs["context_fn"] = lambda: (nullcontext(), _spare_buffers(block))
+    return checkpoint(forward, *args, use_reentrant=False, **kwargs)
 
 
 @contextmanager
 def _spare_buffers(block: nn.Module) -> Iterator[None]:
     """The second forward pass works on copies, or BatchNorm would count each batch twice."""
-    kept = [(m, *named) for m in block.modules() for named in m.named_buffers(recurse=False)]
+    norms = [module for module in block.modules() if getattr(module, "track_running_stats", False)]
+    kept = [(norm, *named) for norm in norms for named in norm.named_buffers(recurse=False)]
     for module, name, buffer in kept:
         setattr(module, name, buffer.clone())
     try:

@@ -1,5 +1,6 @@
 """The engine's small pieces, in this process."""
 
+import copy
 import json
 import math
 import weakref
@@ -22,6 +23,7 @@ from muster.engine import (
 )
 from muster.engine.config import ScheduleConfig
 from muster.engine.loading import to_device
+from muster.engine.model import recompute_activations
 from muster.engine.progress import describe
 from muster.engine.sampler import split_to_fit
 from muster.engine.schedules import rate_factor
@@ -125,6 +127,17 @@ def test_the_default_blocks_are_the_layers_that_can_be_called():
     stage = nn.Sequential(c, nn.ReLU())
     model = nn.ModuleDict({"layers": nn.ModuleList([nn.ModuleList([a, b]), stage, nn.ReLU(), a])})
     assert Task().blocks(model) == [a, b, stage]
+
+
+@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_recomputation_counts_a_batch_once(compiled):
+    model = nn.Sequential(nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2), nn.Tanh()))
+    plain, inputs = copy.deepcopy(model), torch.randn(4, 2)
+    recompute_activations(list(model))
+    for one in (torch.compile(model, backend="aot_eager") if compiled else model, plain):
+        one(inputs).sum().backward()
+    torch.testing.assert_close(model.state_dict(), plain.state_dict())
+    torch.testing.assert_close(model[0][1].weight.grad, plain[0][1].weight.grad)
 
 
 def test_a_line_shows_only_the_first_metrics():
