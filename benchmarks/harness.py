@@ -80,7 +80,7 @@ def main(cases: Mapping[str, Callable[[int], Iterable[Row]]], description: str |
     """The command line of one benchmark file. Each case takes the number of rounds."""
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("cases", nargs="*", help=f"default: all of {', '.join(cases)}")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--json", type=Path, help="also write the rows to this file")
     args = parser.parse_args()
     if unknown := set(args.cases) - set(cases):

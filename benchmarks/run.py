@@ -63,11 +63,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("files", nargs="*", help=f"default: all of {', '.join(FILES)}")
     parser.add_argument("--out", type=Path, default=ROOT / "outputs" / "benchmarks")
+    parser.add_argument("--rounds", default="3", help="of each case (default: %(default)s)")
     args = parser.parse_args()
     args.out.mkdir(parents=True, exist_ok=True)
     for name in args.files or FILES:
         script = ROOT / "benchmarks" / f"{name}.py"
-        subprocess.run([sys.executable, script, "--json", args.out / f"{name}.json"], check=True)
+        options = "--rounds", args.rounds, "--json", args.out / f"{name}.json"
+        subprocess.run([sys.executable, script, *options], check=True)
     # Files that were not asked for keep the rows of their last run.
     results = [args.out / f"{name}.json" for name in FILES]
     rows = [row for file in results if file.exists() for row in json.loads(file.read_text())]

@@ -131,7 +131,12 @@ def test_ranks_that_differ_in_config_are_named(tmp_path):
 
 @pytest.mark.parametrize(
     ("fault", "rank", "words"),
-    [("kill", 0, "SIGKILL"), ("kill", 1, "SIGKILL"), ("freeze", 1, "frozen"), ("exit", 1, "Exit")],
+    [
+        ("kill", 0, "SIGKILL"),
+        ("kill", 1, "SIGKILL"),
+        pytest.param("freeze", 1, "frozen", marks=pytest.mark.slow),
+        ("exit", 1, "Exit"),
+    ],
 )
 def test_a_failed_local_job_names_the_rank_and_leaves_nothing(tmp_path, fault, rank, words):
     faults = f"task.fault={fault}", f"task.fault_rank={rank}", "train.workers=1"

@@ -87,6 +87,7 @@ def test_a_submitted_job_gives_the_same_result(tmp_path, alone):
     assert all(part in shown for part in ("TimeLimit=00:05:00", "Comment=hello", "gpu:1"))
 
 
+@slow
 def test_srun(tmp_path, alone):
     command = train_command(None, "task=probe", "dist=slurm")
     Process("srun", "-N2", "-n3", sys.executable, *command, cwd=tmp_path).ok()

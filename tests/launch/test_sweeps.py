@@ -60,6 +60,7 @@ def test_ranks_that_were_started_walk_the_sweep_together(tmp_path, alone, rank):
     assert len(table(both[0])) == 3
 
 
+@pytest.mark.slow
 def test_under_torchrun(tmp_path, alone):
     torchrun = sys.executable, "-m", "torch.distributed.run", f"--master-port={free_port()}"
     command = train_command(None, *PROBE, "seed=1,0")
@@ -134,6 +135,7 @@ def test_evaluating_runs_of_different_tasks(tmp_path, alone):
     assert result(tmp_path / "sweep" / "1")["metrics"] == result(tmp_path / "digits")["metrics"]
 
 
+@pytest.mark.slow
 def test_optuna_gets_each_objective(tmp_path):
     search = "-m", "experiment=digits_search", "hydra.sweeper.n_trials=3", "train.max_steps=10"
     train(tmp_path, *search).ok()
@@ -144,6 +146,7 @@ def test_optuna_gets_each_objective(tmp_path):
     assert [result(tmp_path / str(job)) for job in range(4)] == [*found, {}]
 
 
+@pytest.mark.slow
 def test_optuna_outlasts_failed_trials(tmp_path):
     search = (
         *PROBE,
