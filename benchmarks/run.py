@@ -24,7 +24,18 @@ def seconds(value: float) -> str:
 
 
 def table(rows: Rows) -> str:
-    lines = [["Case", "Peer", "Muster", "Peer", "Ratio (spread)", "Target", "Peak MB", "Note"]]
+    lines = [
+        [
+            "Case",
+            "Peer",
+            "Muster's time",
+            "Peer's time",
+            "Ratio (spread)",
+            "Target",
+            "Peak MB",
+            "Note",
+        ]
+    ]
     lines.append(["---"] * len(lines[0]))
     for row in rows:
         memory = [f"{row[key]:,.0f}" for key in ("muster_mb", "peer_mb") if row[key] is not None]

@@ -12,12 +12,14 @@ import torch.distributed as td
 from torch import Tensor, nn
 
 from muster import dist
+from muster.dist import wire
 
 from .sampler import MicroBatch
 from .strategy import TALLY_SLOTS, Strategy, divisor
 from .task import InputError
 
 BUCKET_BYTES = 25 << 20
+SMALL_BYTES = 256 << 10  # Up to here, a CPU's time goes into messages and not into bytes.
 ALIGNMENT = 32  # elements; vectorised kernels want each gradient to start on a boundary
 
 
@@ -110,12 +112,19 @@ class DataParallel(Strategy):
         self.watch.lap("compute")
         if self.world_size > 1:
             with dist.waiting("the exchange of gradients", counted=True):
-                while len(self.transfers) < len(self.members):
-                    self.send_next()
-                for transfer in self.transfers:
-                    transfer.wait()
-            self.awaited, self.transfers = None, []
+                self.finish_sending()
         return self.finish()
+
+    def finish_sending(self) -> None:
+        first, *others = self.buckets.flats
+        if first.is_cpu and first.nbytes <= SMALL_BYTES and not others:
+            wire.add_in_place(first)
+            return
+        while len(self.transfers) < len(self.members):
+            self.send_next()
+        for transfer in self.transfers:
+            transfer.wait()
+        self.awaited, self.transfers = None, []
 
     def flag_used(self) -> None:
         if len(self.used) == len(self.parameters):
