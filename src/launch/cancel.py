@@ -31,7 +31,7 @@ def find_jobs(folders: list[Path]) -> dict[Path, str]:
     jobs = {folder: started[number] for folder, number in live.items() if number in started}
     for folder, job_id in submitted.items():
         job = queue.get(job_id)
-        if job and job.state != "COMPLETING" and job.submitted_for(folder):
+        if job and job.will_run_in(folder):
             jobs[folder] = job_id
     return jobs
 

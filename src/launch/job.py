@@ -103,9 +103,8 @@ class Job:
     borrows_config: bool = False  # this rank cannot see the run that its config comes from
 
     def to_json(self) -> dict[str, Any]:
-        return asdict(self) | {
-            "config": yaml.safe_dump(self.config, sort_keys=False)
-        }  # JSON has only text keys.
+        config = yaml.safe_dump(self.config, sort_keys=False)  # JSON has only text keys.
+        return asdict(self) | {"config": config}
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Job":

@@ -75,7 +75,7 @@ def refuse_if_queued(home: Path) -> None:
     queue = read_queue(folders, timeout=60) if folders else {}
     for folder in folders:
         job = queue.get(RunFolder(folder).slurm_job() or "")
-        if job and job.state != "COMPLETING" and job.submitted_for(folder):
+        if job and job.will_run_in(folder):
             raise RunError(
                 f"{folder} is in use by SLURM job {job.id}, which is {job.state.lower()}. Wait for "
                 "it, end it with `muster cancel`, or name another folder."

@@ -35,21 +35,23 @@ def fixed_keys(config: Config) -> dict[str, Any]:
     }
 
 
-def _lengths(run: RunFolder, config: Config) -> tuple[str, Any, Any]:
+def _lengths(stored: Config, result: Config, config: Config) -> tuple[str, Any, Any]:
     """The key that sets the length, with its stored and its new value."""
-    old, new = run.config().get("train") or {}, config.get("train") or {}
+    old, new = stored.get("train") or {}, config.get("train") or {}
     if old.get("max_steps") or new.get("max_steps"):
-        planned = old.get("max_steps") or run.result().get("max_steps") or 0
+        planned = old.get("max_steps") or result.get("max_steps") or 0
         return "train.max_steps", planned, new.get("max_steps")
     return "train.epochs", old.get("epochs") or 0, new.get("epochs") or 0
 
 
-def require_same_result(run: RunFolder, config: Config) -> None:
-    old, new = fixed_keys(run.config()), fixed_keys(config)
+def require_same_result(run: RunFolder, config: Config) -> bool:
+    """Returns whether `config` makes the run longer."""
+    stored = run.config()
+    old, new = fixed_keys(stored), fixed_keys(config)
     changes = [
         (key, old.get(key), new.get(key)) for key in old | new if old.get(key) != new.get(key)
     ]
-    key, before, after = _lengths(run, config)
+    key, before, after = _lengths(stored, run.result(), config)
     if after is None or after < before:
         changes.append((key, before, after))
     if changes:
@@ -58,6 +60,7 @@ def require_same_result(run: RunFolder, config: Config) -> None:
             f"{run.path} holds a run with another config: {listed}. Restore those values, or "
             "start a new run in another folder (train.init_from=RUN begins from a run's weights)."
         )
+    return after > before
 
 
 def _holds_work(run: RunFolder) -> bool:
@@ -81,12 +84,12 @@ def needs_running(run: RunFolder, command: str, config: Config) -> bool:
 
     completed = result.get("status") == "completed"
     if completed or _holds_work(run):
-        require_same_result(run, config)
-    elif config.get("resume"):
+        longer = require_same_result(run, config)
+        return longer or not completed
+    if config.get("resume"):
         source = RunFolder(config["resume"])
         if not source.config():
             raise RunError(f"resume={source.path} is no run. Name a folder with a config.yaml.")
         if source.path.resolve() != run.path.resolve():
             require_same_result(source, config)
-    _, before, after = _lengths(run, config)
-    return not completed or after > before
+    return True

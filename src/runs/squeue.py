@@ -21,6 +21,10 @@ class Job(NamedTuple):
         script, folder = Path(self.script).resolve(), folder.resolve()
         return any(script.is_relative_to(home / "slurm") for home in (folder, folder.parent))
 
+    def will_run_in(self, folder: Path) -> bool:
+        """Whether it waits or runs, for this folder."""
+        return self.state != "COMPLETING" and self.submitted_for(folder)
+
 
 def call(*command: str, timeout: float) -> str:
     # A user's defaults, such as SQUEUE_PARTITION, would hide jobs.
