@@ -2,7 +2,7 @@
 
 from .meters import LossMeter, count_parameters
 from .schedules import cosine_lr_schedule, warmup_lr_schedule
-from .task import InputError, Metrics, Prediction, Shards, Task
+from .task import InputError, Metrics, Prediction, Shards, Task, require
 
 __all__ = [
     "InputError",
@@ -13,5 +13,6 @@ __all__ = [
     "Task",
     "cosine_lr_schedule",
     "count_parameters",
+    "require",
     "warmup_lr_schedule",
 ]

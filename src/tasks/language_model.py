@@ -1,6 +1,5 @@
 """Fine-tunes a causal language model from Hugging Face on a text file, in full or with LoRA."""
 
-import importlib
 import math
 import os
 import re
@@ -15,18 +14,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
-from muster.engine import InputError, Metrics, Prediction, Task
+from muster.engine import InputError, Metrics, Prediction, Task, require
 
 PADDING = -100  # a target that cross_entropy ignores
-
-
-def require(module: str, extra: str) -> Any:
-    try:
-        return importlib.import_module(module)
-    except ModuleNotFoundError as error:
-        raise InputError(
-            f'This task needs {error.name}. In the checkout, run: pip install -e ".[{extra}]"'
-        ) from None
 
 
 def from_pretrained(kind: str, name: str, **options: Any) -> Any:

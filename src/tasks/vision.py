@@ -1,18 +1,19 @@
 """What the three COCO tasks share: Hugging Face's detectors and SAM, and loading by name."""
 
-import importlib
 import itertools
 import logging
 import re
 import unicodedata
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 from PIL.Image import Image
 from torch import nn
 
+from muster import engine
 from muster.data.files import Record, some
 from muster.data.shapes import encode
 from muster.engine import InputError
@@ -40,13 +41,7 @@ RESNET_KEYS = {
 }
 
 
-def require(module: str) -> Any:
-    try:
-        return importlib.import_module(module)
-    except ModuleNotFoundError as error:
-        raise InputError(
-            f'This task needs {error.name}. In the checkout, run: pip install -e ".[coco]"'
-        ) from None
+require = partial(engine.require, extra="coco")
 
 
 @contextmanager
