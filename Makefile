@@ -27,7 +27,7 @@ test-slow: setup
 	$(PYTEST) -m "slow and not gpu" $(ARGS)
 
 test-gpu: setup
-	$(BIN)/pytest -m gpu $(ARGS)
+	$(PYTEST) -m gpu $(ARGS)
 
 lint: setup
 	$(BIN)/ruff check .

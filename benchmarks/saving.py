@@ -5,6 +5,7 @@ clock runs, so that its buffers exist. Memory is what a save adds. The files go 
 """
 
 import math
+import os
 import shutil
 import tempfile
 import threading
@@ -141,9 +142,7 @@ def stalls(folder: Path, device: torch.device, rounds: int) -> Iterator[harness.
 
 def stall(rounds: int) -> Iterator[harness.Row]:
     with joined() as (folder, device):
-        for one in dict.fromkeys([torch.device("cpu"), device]):
-            yield from stalls(folder / one.type, one, rounds)
-            shutil.rmtree(folder / one.type)
+        yield from stalls(folder, device, rounds)
 
 
 def resume(rounds: int) -> Iterator[harness.Row]:
@@ -177,4 +176,5 @@ def resume(rounds: int) -> Iterator[harness.Row]:
 
 
 if __name__ == "__main__":
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""  # gpu.py has the stall on a GPU.
     harness.main({"stall": stall, "resume": resume}, __doc__)

@@ -11,7 +11,8 @@ import sys
 import tempfile
 import time
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -56,6 +57,7 @@ class Timed(Task):
     batch_size: int
     passes: int = 1  # of the model in a step, on one rank
     own_class: bool = False
+    compiled: bool = False
     calls: int = 0
     began: float = 0.0
 
@@ -68,6 +70,13 @@ class Timed(Task):
         return (OwnDataset if self.own_class else TensorDataset)(inputs, inputs[:, :10].argmax(1))
 
     def loss(self, model: nn.Module, batch: Any) -> tuple[Tensor, int]:
+        self.tick()
+        outputs = model(batch[0])
+        logits = getattr(outputs, "logits", outputs).flatten(0, -2)
+        return F.cross_entropy(logits, batch[1].flatten(), reduction="sum"), len(logits)
+
+    @torch.compiler.disable
+    def tick(self) -> None:
         self.calls += 1
         if self.calls in (WARM_UP * self.passes, self.steps * self.passes):
             if torch.cuda.is_initialized():
@@ -75,9 +84,6 @@ class Timed(Task):
             seconds, self.began = time.perf_counter() - self.began, time.perf_counter()
             if os.environ["RANK"] == "0":
                 Path(self.folder, "seconds").write_text(str(seconds / (self.steps - WARM_UP)))
-        outputs = model(batch[0])
-        logits = getattr(outputs, "logits", outputs).flatten(0, -2)
-        return F.cross_entropy(logits, batch[1].flatten(), reduction="sum"), len(logits)
 
     def peer_parts(self) -> tuple[nn.Module, DataLoader[Any]]:
         """Muster's initial weights, and this rank's share of Muster's batches."""
@@ -100,11 +106,17 @@ def bare_loop(task: Timed) -> nn.Module:
     model, loader = task.peer_parts()
     wrapped = nn.parallel.DistributedDataParallel(model.to(device), gradient_as_bucket_view=True)
     optimizer = optimizer_for(model)
+    loss = torch.compile(task.loss) if task.compiled else task.loss
     for step, batch in enumerate(loader, 1):
-        with torch.autocast("cuda", torch.bfloat16, enabled=not task.width):
-            total, count = task.loss(wrapped, [x.to(device, non_blocking=True) for x in batch])
         optimizer.zero_grad()
-        (total / count).backward()
+        parts = zip(
+            *(x.to(device, non_blocking=True).chunk(task.passes) for x in batch), strict=True
+        )
+        for number, part in enumerate(parts, 1):
+            with wrapped.no_sync() if number < task.passes else nullcontext():
+                with torch.autocast("cuda", torch.bfloat16, enabled=not task.width):
+                    total, count = loss(wrapped, part)
+                (total / (count * task.passes)).backward()
         optimizer.step()
         if step % LOG_EVERY == 0:
             print(step, total.item() / count)
@@ -145,7 +157,7 @@ def lightning_loop(task: Timed) -> nn.Module:
 
 
 def run(
-    side: str, ranks: int, *overrides: str, **task: Any
+    side: str, ranks: int, overrides: Sequence[str] = (), **task: Any
 ) -> tuple[float, float, dict[str, Tensor]]:
     """The seconds a step, the peak memory and the final weights."""
     with tempfile.TemporaryDirectory() as folder:
@@ -191,26 +203,15 @@ def exact(rounds: int) -> Iterator[harness.Row]:
     muster = partial(run, "muster", 2, width=960, steps=80, batch_size=256)
     sides = {
         "Muster's default": muster,
-        "default, same passes": partial(muster, "train.micro_batch_size=32", passes=4),
-        "8 lanes": partial(muster, "train.exact=true", passes=4),
-        "2 lanes": partial(muster, "train.exact=true", "train.exact_lanes=2"),
+        "default, same passes": partial(muster, ["train.micro_batch_size=32"], passes=4),
+        "8 lanes": partial(muster, ["train.exact=true"], passes=4),
+        "2 lanes": partial(muster, ["train.exact=true", "train.exact_lanes=2"]),
     }
     runs = harness.interleave(sides, (rounds + 1) // 2)
     default, same_passes, eight, two = sides
     for lanes, peer in ((eight, default), (eight, same_passes), (two, default)):
         case = f"Exact step, 1M parameters, 2 ranks, {lanes}"
         yield row(case, peer, round(1 / 1.15, 3), runs[lanes], runs[peer])
-
-
-def gpu(rounds: int) -> Iterator[harness.Row]:
-    if ranks := torch.cuda.device_count():
-        task = {"width": 0, "steps": 100, "batch_size": 16 * ranks}
-        sides = {
-            "muster": lambda: run("muster", ranks, "train.precision=bf16", **task),
-            "bare": lambda: run("bare", ranks, **task),
-        }
-        runs, case = harness.interleave(sides, rounds), f"Step of distilgpt2, {ranks} GPUs, bf16"
-        yield row(case, "bare DDP loop", round(1 / 1.05, 3), runs["muster"], runs["bare"])
 
 
 PEERS = {"bare": bare_loop, "lightning": lightning_loop}
@@ -237,4 +238,4 @@ if __name__ == "__main__":
         job = sys.argv[2], int(sys.argv[3]), Timed(**json.loads(sys.argv[4]))
         torch.multiprocessing.start_processes(peer_rank, job, job[1], start_method="fork")
     else:
-        harness.main({"tiny": tiny, "exact": exact, "gpu": gpu}, __doc__)
+        harness.main({"tiny": tiny, "exact": exact}, __doc__)

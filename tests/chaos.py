@@ -6,6 +6,7 @@ faults; where exactly they land also depends on the machine.
 """
 
 import argparse
+import os
 import random
 import signal
 import tempfile
@@ -15,7 +16,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import psutil
-from engine.toys import INTERRUPTED, ROUGH, assert_identical, checkpoints, environment, train
+from engine.toys import INTERRUPTED, ROUGH, assert_identical, checkpoints, train
 
 import support
 from support import result, wait_until
@@ -43,7 +44,7 @@ class Attempt:
         options += [f"dist.timeout={TIMEOUT}"] * (self.fault == "SIGSTOP")
         if self.by_hand:
             command = support.train_command(folder, "task=toy", *options)
-            self.processes = support.ranks(self.size, *command, env=environment({}))
+            self.processes = support.ranks(self.size, *command)
         else:
             self.processes = [train(folder, self.size, *options)]
 
@@ -133,6 +134,7 @@ def chaos(folder, faults, seed):
 
 
 if __name__ == "__main__":
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""  # Its ranks outnumber a machine's GPUs.
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--faults", type=int, default=100)
     parser.add_argument("--seed", type=int, default=0)

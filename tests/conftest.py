@@ -1,3 +1,4 @@
+import functools
 import os
 import shutil
 import signal
@@ -5,18 +6,31 @@ import subprocess
 import tempfile
 
 import pytest
+import torch
 from hypothesis import settings
 
 import support
 
+pytest.register_assert_rewrite("engine.toys", "gpu.cards")
+
 # A stray SLURM command must reach neither the site's cluster nor, in search of one, DNS.
 os.environ["SLURM_CONF"] = os.devnull
+
+# The tests' ranks outnumber a machine's GPUs. Those in tests/gpu get them back.
+every_gpu = ",".join(map(str, range(torch.cuda.device_count())))
+os.environ.setdefault("GPUS_FOR_TESTS", os.environ.get("CUDA_VISIBLE_DEVICES", every_gpu))
+os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 # A shell ignores Ctrl-C in what it runs in the background, and children would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile("quick", derandomize=True, deadline=None, database=None, max_examples=50)
 settings.load_profile("quick")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not os.environ["GPUS_FOR_TESTS"]:
+        pytest.skip("needs a CUDA GPU")
 
 
 @pytest.fixture(autouse=True)
@@ -45,3 +59,17 @@ def cluster(slurm_daemons, monkeypatch):
     monkeypatch.setenv("SLURM_CONF", f"{slurm_daemons}/slurm.conf")
     yield slurm_daemons
     subprocess.run(["scancel", "--quiet", "--me"], check=True)
+
+
+@pytest.fixture(scope="session")
+def unbroken(tmp_path_factory):
+    """The folder of a finished toy run, made once for all tests that ask for it. Only read it."""
+    from engine import toys
+
+    @functools.cache
+    def run(ranks, *overrides):
+        folder = tmp_path_factory.mktemp("unbroken")
+        toys.train(folder, ranks, *overrides).ok()
+        return folder
+
+    return run

@@ -19,6 +19,7 @@ import pytest
 ROOT = Path(__file__).resolve().parents[1]
 SHARED = ROOT.parent / "shared" / "data"
 TASKS = ROOT / "tests" / "tasks"  # a user's folder of tasks, models and their configs
+TORCHRUN = sys.executable, "-m", "torch.distributed.run"
 LAUNCHER_VARIABLES = ("SLURM_", "OMPI_", "MASTER_", "LOCAL_", "RANK", "WORLD_SIZE")
 
 _forks = multiprocessing.get_context("forkserver")
@@ -154,13 +155,11 @@ def free_port():
         return server.getsockname()[1]
 
 
-def ranks(world_size, *argv, env=None, **options):
-    """Starts each rank by hand, with no launcher there to clean up."""
+def ranks(world_size, *argv, env=None, place=lambda rank, world_size: {}, **options):
+    """Starts each rank by hand, with no launcher there to clean up. `place` adds its variables."""
     shared = {"WORLD_SIZE": world_size, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
-    return [
-        Process(*argv, env=shared | {"RANK": rank, "LOCAL_RANK": rank} | (env or {}), **options)
-        for rank in range(world_size)
-    ]
+    own = [{"RANK": n, "LOCAL_RANK": n} | place(n, world_size) for n in range(world_size)]
+    return [Process(*argv, env=shared | one | (env or {}), **options) for one in own]
 
 
 def _command(script, folder, overrides):

@@ -23,12 +23,10 @@ for _ in range(2):
         dist.barrier()
         print(places)
 """
-TORCHRUN = sys.executable, "-m", "torch.distributed.run"
 
 
 @pytest.fixture
-def script(tmp_path, monkeypatch):
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+def script(tmp_path):
     (tmp_path / "script.py").write_text(SCRIPT)
     return tmp_path / "script.py"
 
@@ -39,7 +37,7 @@ def twice(*places):
 
 def test_torchrun_with_a_restart(script, tmp_path):
     options = "--nproc-per-node=2", "--max-restarts=1", f"--master-port={support.free_port()}"
-    job = support.Process(*TORCHRUN, *options, script, tmp_path / "failed").ok()
+    job = support.Process(*support.TORCHRUN, *options, script, tmp_path / "failed").ok()
     assert job.stdout == twice((0, 2), (1, 2))
     assert "raised ZeroDivisionError: only the first time" in job.stderr
 
@@ -89,5 +87,5 @@ def test_an_allocation_without_srun_waits_for_nobody(script, cluster):
 @pytest.mark.xdist_group("slurm")
 def test_torchrun_in_one_task_has_one_main_process(script, cluster):
     options = "--nproc-per-node=2", f"--master-port={support.free_port()}"
-    job = support.Process("srun", "-n1", *TORCHRUN, *options, script).ok()
+    job = support.Process("srun", "-n1", *support.TORCHRUN, *options, script).ok()
     assert job.stdout == twice((0, 2), (1, 2))

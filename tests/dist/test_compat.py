@@ -1,6 +1,5 @@
 import logging
 import os
-import sys
 from argparse import Namespace
 from datetime import timedelta
 
@@ -10,8 +9,6 @@ import torch
 import support
 from dist import bodies
 from muster import compat
-
-CPU = {"CUDA_VISIBLE_DEVICES": ""}
 
 
 def init_under_srun():
@@ -32,7 +29,7 @@ def init_under_srun():
 
 
 def test_init_fills_the_arguments_and_needs_no_scontrol():
-    step = {"SLURM_STEP_NUM_TASKS": 2, "SLURM_STEP_TASKS_PER_NODE": "1(x2)", "PATH": "", **CPU}
+    step = {"SLURM_STEP_NUM_TASKS": 2, "SLURM_STEP_TASKS_PER_NODE": "1(x2)", "PATH": ""}
     step |= {"SLURM_STEP_NODELIST": "127.0.0.[2-3]", "MASTER_PORT": support.free_port()}
     places = [{"SLURM_PROCID": rank, "SLURM_NODEID": rank} for rank in range(2)]
     ranks = [bodies.alone(init_under_srun, env=step | place) for place in places]
@@ -93,7 +90,7 @@ def use_the_helpers(folder):
 
 def test_the_helpers_on_two_ranks(tmp_path):
     (tmp_path / "notes.txt").write_text("mine")
-    bodies.run(2, use_the_helpers, tmp_path, env=CPU)
+    bodies.run(2, use_the_helpers, tmp_path)
     assert sorted(os.listdir(tmp_path)) == ["model.pt", "notes.txt"]
 
 
@@ -169,8 +166,8 @@ torch.distributed.destroy_process_group()
 @pytest.mark.slow
 def test_a_ddp_script_deletes_its_dist_py(tmp_path):
     def run():
-        torchrun = sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"
-        env = CPU | {"GLOO_SOCKET_IFNAME": "lo"}
+        torchrun = *support.TORCHRUN, "--nproc-per-node=2"
+        env = {"GLOO_SOCKET_IFNAME": "lo"}
         port = f"--master-port={support.free_port()}"
         return support.Process(*torchrun, port, "main.py", cwd=tmp_path, env=env).ok().stdout
 

@@ -184,7 +184,7 @@ def record_failure(stamp, hang):
 
 
 def test_a_failure_is_recorded_before_any_rank_exits(stamp):
-    ranks = bodies.start(2, record_failure, stamp, 0, env={"CUDA_VISIBLE_DEVICES": ""})
+    ranks = bodies.start(2, record_failure, stamp, 0)
     ranks[1].wait()
     assert "ZeroDivisionError" in stamp.with_name("cause").read_text()
     for rank in range(2):

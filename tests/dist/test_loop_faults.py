@@ -19,7 +19,7 @@ def start(tmp_path):
         faults = f"task.fault='{fault}'", f"task.fault_rank={victim}"
         shape = ["train.micro_batch_size=4", "train.exact=false"] * (loop == "train")
         command = COMMANDS[loop](tmp_path / "run", *task, *faults, *shape, *overrides)
-        return support.ranks(3, *command, env=bodies.ENV | {"CUDA_VISIBLE_DEVICES": ""})
+        return support.ranks(3, *command, env=bodies.ENV)
 
     return start
 

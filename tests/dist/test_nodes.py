@@ -41,7 +41,7 @@ class Node:
         return subprocess.run(words, check=True, stdout=subprocess.PIPE, text=True).stdout
 
     def start(self, rank, *command, **more):
-        env = {"RANK": rank, "WORLD_SIZE": 2, "LOCAL_RANK": rank, "CUDA_VISIBLE_DEVICES": ""}
+        env = {"RANK": rank, "WORLD_SIZE": 2, "LOCAL_RANK": rank}
         env |= {"MASTER_ADDR": HOST, "MASTER_PORT": 29500}
         return support.Process(*self.enter, sys.executable, *command, env=bodies.ENV | env | more)
 

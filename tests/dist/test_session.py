@@ -21,8 +21,6 @@ import support
 from dist import bodies
 from muster import dist
 
-CPU = {"CUDA_VISIBLE_DEVICES": ""}
-
 
 def patched_things():
     return builtins.print, logging.getLogRecordFactory(), sys.excepthook, dict(os.environ)
@@ -47,7 +45,7 @@ def again_and_again():
 
 
 def test_init_and_shutdown_repeat():
-    assert [rank.output for rank in bodies.run(3, again_and_again, env=CPU)] == [""] * 3
+    assert [rank.output for rank in bodies.run(3, again_and_again)] == [""] * 3
 
 
 def only_join():
@@ -92,7 +90,7 @@ def describe_context():
 
 
 def test_alone_there_is_no_group():
-    bodies.alone(describe_context, env=CPU).ok()
+    bodies.alone(describe_context).ok()
 
 
 def check_timeout():
@@ -105,7 +103,7 @@ def check_timeout():
 
 
 def test_the_timeout_is_in_seconds_and_the_cpu_gets_gloo():
-    bodies.run(2, check_timeout, env=CPU)
+    bodies.run(2, check_timeout)
 
 
 def refuse_bad_arguments():
@@ -126,7 +124,7 @@ def refuse_bad_arguments():
 
 def test_a_refused_init_leaves_nothing_behind():
     with socket.create_server(("127.0.0.1", 0)) as taken:
-        bodies.run(1, refuse_bad_arguments, env=CPU | {"MASTER_PORT": taken.getsockname()[1]})
+        bodies.run(1, refuse_bad_arguments, env={"MASTER_PORT": taken.getsockname()[1]})
 
 
 def talk(print_all):

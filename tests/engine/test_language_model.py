@@ -7,7 +7,8 @@ import unicodedata
 
 import pytest
 import torch
-from engine.toys import assert_close, assert_identical, checkpoints, environment, tensors
+from engine.toys import assert_close, assert_identical, checkpoints, tensors
+from gpu import cards
 
 import support
 from muster.engine import InputError
@@ -46,7 +47,7 @@ def file(tmp_path):
 def train(folder, ranks, file, *overrides):
     chosen = [] if "experiment=lora" in overrides else ["task=language_model"]
     overrides = *chosen, *local(ranks), f"data.text='{file}'", *overrides
-    return support.train(folder, *overrides, env=environment({}))
+    return support.train(folder, *overrides)
 
 
 def reference_loss(model, tokens, context):
@@ -176,3 +177,19 @@ def test_lora_on_distilgpt2_across_a_kill(tmp_path, file):
     after = reference_loss(causal_lm(str(tmp_path / "merged")), held_out, 32)
     assert after == pytest.approx(result(run)["metrics"]["loss"], rel=1e-4)
     assert after < reference_loss(causal_lm("distilbert/distilgpt2"), held_out, 32) - 0.1
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("ranks", "options"),
+    [
+        (1, "train.compile=true"),
+        (2, "train.strategy=fsdp train.activation_checkpointing=true"),
+        (2, "train.exact=true"),
+    ],
+)
+def test_it_learns_in_bf16_on_gpus(tmp_path, tiny, file, ranks, options):
+    task = f"model.name={tiny}", f"data.text='{file}'", "task.context=50", "optim.lr=1e-2"
+    task += "train.epochs=2", "train.precision=bf16", "eval.precision=bf16"
+    cards.ok(cards.train(tmp_path / "run", ranks, "task=language_model", *options.split(), *task))
+    assert result(tmp_path / "run")["metrics"]["perplexity"] < 100  # of 257 at the start

@@ -5,7 +5,6 @@ import shlex
 import shutil
 
 import pytest
-from engine.toys import environment
 
 import support
 
@@ -27,7 +26,7 @@ def test_outside_the_checkout(tmp_path):
     (tmp_path / "mine" / "spirals.py").write_text(block("python"))
     (tmp_path / "mine" / "task" / "spirals.yaml").write_text(block("yaml"))
     for command in block("sh").splitlines():
-        support.muster(*shlex.split(command)[1:], cwd=tmp_path, env=environment({})).ok()
+        support.muster(*shlex.split(command)[1:], cwd=tmp_path).ok()
     assert len(accuracies(tmp_path)) == 3
     assert min(accuracies(tmp_path)) > 0.9
 

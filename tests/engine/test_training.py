@@ -198,9 +198,8 @@ def test_a_terminal_gets_one_bar(tmp_path):
     screen, terminal = pty.openpty()
     fcntl.ioctl(terminal, termios.TIOCSWINSZ, struct.pack("HHHH", 24, 120, 0, 0))
     command = support.train_command(tmp_path, "task=toy", *support.local(2))
-    env = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
     shown = b""
-    with subprocess.Popen([sys.executable, *command], stdout=terminal, stderr=terminal, env=env):
+    with subprocess.Popen([sys.executable, *command], stdout=terminal, stderr=terminal):
         os.close(terminal)
         with suppress(OSError):  # Reading fails once the last writer has gone.
             while chunk := os.read(screen, 4096):

@@ -19,8 +19,7 @@ def slow(*values):
 
 
 def environment(variables):
-    """The tests' ranks outnumber a machine's GPUs, so they stay on the CPU."""
-    return {"CUDA_VISIBLE_DEVICES": ""} | {key.upper(): value for key, value in variables.items()}
+    return {key.upper(): value for key, value in variables.items()}
 
 
 def train(folder, ranks, *overrides, **variables):

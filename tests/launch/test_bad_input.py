@@ -44,7 +44,7 @@ from support import ROOT, Process, evaluate, local, muster, result, train
     ],
 )
 def test_one_plain_message(tmp_path, overrides, words):
-    run = train(tmp_path / "run", *overrides.split(), env={"CUDA_VISIBLE_DEVICES": ""})
+    run = train(tmp_path / "run", *overrides.split())
     run.fails(*words.split("|"))
     assert run.stderr.count("Error:") == 1
 

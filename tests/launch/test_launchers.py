@@ -15,6 +15,7 @@ from muster.launch import DistConfig, Job
 from muster.launch.local import share_out
 from support import (
     ROOT,
+    TORCHRUN,
     Process,
     free_port,
     lines,
@@ -28,11 +29,11 @@ from support import (
     weights,
 )
 
-TORCHRUN = sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"
-
 
 def torchrun(*command, **options):
-    return Process(*TORCHRUN, f"--master-port={free_port()}", *command, **options)
+    return Process(
+        *TORCHRUN, "--nproc-per-node=2", f"--master-port={free_port()}", *command, **options
+    )
 
 
 def test_the_default_task_learns_digits(tmp_path):

@@ -17,6 +17,7 @@ import yaml
 from support import (
     ROOT,
     TASKS,
+    TORCHRUN,
     Process,
     evaluate,
     free_port,
@@ -154,7 +155,7 @@ def test_a_requeued_batch_script_finds_its_folder(tmp_path, alone, hold):
 
 @slow
 def test_srun_torchrun(tmp_path, alone):
-    torchrun = sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"
+    torchrun = *TORCHRUN, "--nproc-per-node=2"
     loopback = "--master-addr=127.0.0.1", f"--master-port={free_port()}"
     command = train_command(tmp_path, "task=probe", "dist=slurm")
     Process("srun", "-n1", *torchrun, *loopback, *command).ok()

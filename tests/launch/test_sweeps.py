@@ -2,13 +2,13 @@
 
 import json
 import signal
-import sys
 
 import pytest
 import yaml
 
 from muster.runs.sweep import Sweep
 from support import (
+    TORCHRUN,
     Process,
     evaluate,
     free_port,
@@ -62,7 +62,7 @@ def test_ranks_that_were_started_walk_the_sweep_together(tmp_path, alone, rank):
 
 @pytest.mark.slow
 def test_under_torchrun(tmp_path, alone):
-    torchrun = sys.executable, "-m", "torch.distributed.run", f"--master-port={free_port()}"
+    torchrun = *TORCHRUN, f"--master-port={free_port()}"
     command = train_command(None, *PROBE, "seed=1,0")
     Process(*torchrun, "--nproc-per-node=2", *command, cwd=tmp_path).ok()
     (sweep,) = (tmp_path / "outputs").iterdir()
