@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import statistics
 import subprocess
 import time
@@ -17,6 +18,9 @@ from muster.runs.table import format_table
 
 T = TypeVar("T")
 ROOT = Path(__file__).resolve().parents[1]
+
+# pip has compiled the peers' modules. Muster's would be compiled anew at every start.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 
 @dataclass

@@ -18,7 +18,7 @@ from omegaconf import DictConfig
 from omegaconf.errors import OmegaConfBaseException
 
 from hydra_plugins.muster_launcher import MusterLauncher
-from muster import config
+from muster import composing, config
 from muster.launch import launch_one
 from muster.launch.job import BAD_INPUT, FAILED
 from muster.multirun import Multirun
@@ -35,8 +35,9 @@ class Experiment:
         os.environ["HYDRA_FULL_ERROR"] = "1"  # Errors then come here, with their tracebacks whole.
         status = FAILED
         try:
-            with plain_errors():
-                config.offer_stored_config(self.command, get_args_parser().parse_args().overrides)
+            args = get_args_parser().parse_args()
+            with plain_errors(), composing.only_once(args.multirun):
+                config.offer_stored_config(self.command, args.overrides)
                 hydra.main("pkg://muster.conf", self.command, version_base="1.3")(self)()
             status = 0
         except SystemExit as stop:

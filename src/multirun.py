@@ -1,10 +1,8 @@
 """Takes a Hydra sweeper's batches of overrides, and gives back each job's objective."""
 
-import copy
-import functools
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,46 +11,11 @@ from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, OmegaConf
 
 from muster import config
+from muster.composing import Composer
 from muster.dist import signals
 from muster.launch import Job, joined, launch_batch
 from muster.launch.job import FAILED, INTERRUPTED
 from muster.runs.sweep import Sweep
-
-
-class Composer:
-    """Hydra needs a fifth of a second for a config, so jobs that differ in values share one."""
-
-    def __init__(self, command: str, master: DictConfig, load: Callable[..., DictConfig]) -> None:
-        self.command, self.master, self.load = command, master, load
-        self.shared = functools.cache(self.afresh)
-
-    def afresh(self, *overrides: str) -> DictConfig:
-        config.offer_stored_config(self.command, overrides)
-        return self.load(self.master, list(overrides))
-
-    def __call__(self, overrides: Sequence[str]) -> DictConfig:
-        pairs = [(line, *config.read_overrides([line]).popitem()) for line in overrides]
-        values = {
-            key: value
-            for line, key, value in pairs
-            if line.startswith(f"{key}=") and is_value(self.master, key)
-        }
-        shared = self.shared(*(line for line, key, _ in pairs if key not in values))
-        # A config that reads Hydra's own, such as its overrides, needs that to be true.
-        reads_hydra = "${hydra:" in str([values, {**config.plain(shared, False), "hydra": 0}])
-        if reads_hydra or not all(is_value(shared, key) for key in values):
-            return self.afresh(*overrides)
-        composed = copy.deepcopy(shared)
-        for key, value in values.items():
-            OmegaConf.update(composed, key, value)
-        composed.hydra.overrides.task = list(overrides)
-        return composed
-
-
-def is_value(cfg: DictConfig, key: str) -> bool:
-    """Whether `key=...` does nothing but replace a number or a string."""
-    found = OmegaConf.select(cfg, key, throw_on_resolution_failure=False)
-    return isinstance(found, int | float | str) and key not in config.INPUT_KEYS
 
 
 class Multirun:

@@ -160,6 +160,12 @@ def on_failure(callback: Callable[[str], object]) -> None:
         session.roll.on_verdict.append(callback)
 
 
+def leave() -> None:
+    """In place of `shutdown`, for a process that ends next with `os._exit`."""
+    if session.roll:
+        session.roll.leave()
+
+
 def shutdown() -> None:
     """Leaves the group and restores `print`. Not a collective, and may be called twice."""
     roll = session.roll

@@ -17,6 +17,7 @@ from muster.runs import provenance
 from muster.runs.table import harmless
 
 from . import worker
+from .imports import load
 from .job import BAD_INPUT, FAILED, INTERRUPTED, DistConfig, Job
 
 GRACE_SECONDS = 8.0  # for the other ranks to end by themselves, once one has failed
@@ -25,7 +26,7 @@ GRACE_SECONDS = 8.0  # for the other ranks to end by themselves, once one has fa
 def warm_up(entry: str) -> None:
     # Should an import ask whether there is a GPU, this has it answered without starting CUDA.
     os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
-    worker.load(entry, "torch._dynamo")  # Every optimizer imports that on first use.
+    load(entry, "torch._dynamo")  # Every optimizer imports that on first use.
     provenance.versions()
 
 

@@ -1,10 +1,7 @@
 """One rank's life: join the others, take the folder, do the job, and say how it ended."""
 
-import functools
-import gc
 import logging
 import os
-import pkgutil
 import signal
 import socket
 import sys
@@ -13,7 +10,6 @@ import traceback
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import replace
-from typing import Any
 
 from muster import dist
 from muster.dist import Identity, signals
@@ -23,21 +19,11 @@ from muster.runs.files import RunError
 from muster.runs.folder import RunFolder, flatten
 from muster.runs.reuse import needs_running
 
+from .imports import load
 from .job import BAD_INPUT, FAILED, INTERRUPTED, Job
 from .logs import logging_to, notes
 
 log = logging.getLogger(__name__)
-
-
-@functools.cache
-def load(entry: str, *more_modules: str) -> Callable[..., Any]:
-    gc.disable()  # Imports make no garbage worth the search.
-    try:
-        work, *_ = map(pkgutil.resolve_name, (entry, *more_modules))
-    finally:
-        gc.freeze()  # Later collections skip all this, and so do not copy a parent's pages.
-        gc.enable()
-    return work
 
 
 def run(job: Job, me: Identity, listener: socket.socket | None = None, forked: bool = False) -> int:
@@ -55,7 +41,10 @@ def run(job: Job, me: Identity, listener: socket.socket | None = None, forked: b
             dist.barrier()  # Launchers kill every rank as soon as one exits non-zero.
         except (Exception, SystemExit) as error:
             status = worker.fail(error)
-    dist.shutdown()
+    if forked:  # It exits next, which frees the group sooner than torch would.
+        dist.leave()
+    else:
+        dist.shutdown()
     return status
 
 
