@@ -110,10 +110,13 @@ def megabytes(field: str) -> float:
     return int(re.findall(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[0]) / 976.6
 
 
-def measure(call: Callable[[], Any], check: Callable[[Any], bool]) -> tuple[float, float]:
+def measure(
+    call: Callable[[], Any], check: Callable[[Any], bool], gigabytes: float = 3
+) -> tuple[float, float]:
     """The seconds until every rank is done, and the extra MB."""
     gc.collect()
     ctypes.CDLL(None).malloc_trim(0)
+    dist.master_only(harness.touch_free_memory)(gigabytes)
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     before = megabytes("VmRSS")
     dist.barrier()
@@ -224,7 +227,7 @@ def past_2_gb(rounds: int) -> Iterator[Row]:
             return bool((numbers[::511] == np.arange(0, OVER_2_GB // 8, 511)).all())
 
         sides = {"muster": partial(dist.collect_results, [result], 2), "send and recv": bare}
-        return {name: [measure(side, check)] for name, side in sides.items()}
+        return {name: [measure(side, check, 8)] for name, side in sides.items()}
 
     for as_bytes, what in ((False, "an array"), (True, "a pickle")):
         runs = on_ranks(2, partial(body, as_bytes))

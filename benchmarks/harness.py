@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import mmap
 import os
 import statistics
 import subprocess
@@ -62,6 +63,15 @@ def compare(
     ratios = [b / a for a, b in zip(ours, theirs, strict=True)]
     a, b = statistics.median(ours), statistics.median(theirs)
     return Row(case, peer, target, b / a, min(ratios), max(ratios), a, b, **more)
+
+
+def touch_free_memory(gigabytes: float) -> None:
+    """Call it before each side. A virtual machine may hand its free memory back to the host, and
+    the next use of it then takes up to ten times as long, by chance.
+    """
+    with mmap.mmap(-1, int(gigabytes * 1e9), flags=mmap.MAP_PRIVATE) as memory:
+        memory.madvise(mmap.MADV_HUGEPAGE)
+        memory[:: mmap.PAGESIZE] = bytes(len(range(0, len(memory), mmap.PAGESIZE)))
 
 
 def run_watched(command: Sequence[Any], **options: Any) -> tuple[float, float]:

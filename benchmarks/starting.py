@@ -17,6 +17,7 @@ from safetensors.torch import load_file
 STEPS = 10
 RATES = [0.001 * n for n in range(1, 9)]
 OPTIONS = {"cwd": ROOT / "benchmarks", "env": os.environ | {"CUDA_VISIBLE_DEVICES": ""}}
+OPTIONS["stderr"] = subprocess.DEVNULL  # torchrun gives advice at every start.
 JOB = f"""task._target_=short_job.Regression ~task.augment objective.metric=null
     model._target_=short_job.network ~model.width ~model.dropout
     train.max_steps={STEPS} train.log_every=1 schedule=constant schedule.warmup_steps=0"""
@@ -39,10 +40,15 @@ def check_same(run: Path, file: Path) -> None:
     torch.testing.assert_close(ours, theirs, rtol=1e-3, atol=1e-5)
 
 
+def warm_up(ours: list[str], theirs: list[str]) -> dict[str, float]:
+    """A round with no clock fills the caches. It also gives the memory, which is slow to read."""
+    commands = {"muster_mb": ours, "peer_mb": theirs}
+    return {key: harness.run_watched(command, **OPTIONS)[1] for key, command in commands.items()}
+
+
 def seconds_to_first_step(command: list[str]) -> float:
     began = time.perf_counter()
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL, "text": True}
-    with subprocess.Popen(command, **pipes, **OPTIONS) as child:
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, **OPTIONS) as child:
         times = [time.perf_counter() for line in child.stdout if line.startswith("train step 1/")]
     assert child.returncode == 0, command
     return times[0] - began
@@ -56,9 +62,7 @@ def first_step(ranks: int, rounds: int, target: float | None) -> Row:
         def ours() -> list[str]:
             return muster(ranks, "optim.lr=0.01", f"hydra.run.dir={next(runs)}")
 
-        # The first round warms the disk's cache, and gives the memory.
-        quiet = OPTIONS | {"stderr": subprocess.DEVNULL}
-        memory = [harness.run_watched(c, **quiet)[1] for c in (ours(), torchrun(ranks, 0.01, file))]
+        memory = warm_up(ours(), torchrun(ranks, 0.01, file))
         check_same(Path(scratch, "0"), file)
         sides = {
             "ours": lambda: seconds_to_first_step(ours()),
@@ -66,7 +70,7 @@ def first_step(ranks: int, rounds: int, target: float | None) -> Row:
         }
         times = harness.interleave(sides, rounds).values()
     case, peer = f"Command to first step, {ranks} ranks", "torchrun, a bare script"
-    return harness.compare(case, peer, target, *times, muster_mb=memory[0], peer_mb=memory[1])
+    return harness.compare(case, peer, target, *times, **memory)
 
 
 def start(rounds: int) -> Iterator[Row]:
@@ -77,29 +81,32 @@ def growth(rounds: int) -> Iterator[Row]:
     yield first_step(16, min(rounds, 2), None)
 
 
+def seconds_to_end(*commands: list[str]) -> float:
+    began = time.perf_counter()
+    for command in commands:
+        subprocess.run(command, stdout=subprocess.DEVNULL, check=True, **OPTIONS)
+    return time.perf_counter() - began
+
+
 def sweep(rounds: int) -> Iterator[Row]:
-    quiet = OPTIONS | {"stderr": subprocess.DEVNULL}
     with tempfile.TemporaryDirectory() as scratch:
-        sweeps = (Path(scratch, str(number)) for number in range(rounds))
-        files = [Path(scratch, f"bare{number}.pt") for number in range(len(RATES))]
+        sweeps = (Path(scratch, str(number)) for number in range(rounds + 1))
+        jobs = [(rate, Path(scratch, f"bare{rate}.pt")) for rate in RATES]
 
-        def ours() -> tuple[float, float]:
+        def ours() -> list[str]:
             rates = "optim.lr=" + ",".join(map(str, RATES))
-            command = muster(2, "-m", rates, f"hydra.sweep.dir={next(sweeps)}")
-            return harness.run_watched(command, **quiet)
+            return muster(2, "-m", rates, f"hydra.sweep.dir={next(sweeps)}")
 
-        def theirs() -> tuple[float, float]:
-            jobs = zip(RATES, files, strict=True)
-            ends = [harness.run_watched(torchrun(2, *job), **quiet) for job in jobs]
-            return sum(seconds for seconds, _ in ends), max(memory for _, memory in ends)
-
-        sides = harness.interleave({"ours": ours, "theirs": theirs}, min(rounds, 3)).values()
-        for number, file in enumerate(files):
-            check_same(Path(scratch, "0", str(number)), file)
-    times = [[seconds for seconds, _ in side] for side in sides]
-    memory = [max(memory for _, memory in side) for side in sides]
+        memory = warm_up(ours(), torchrun(2, *jobs[0]))
+        sides = {
+            "ours": lambda: seconds_to_end(ours()),
+            "theirs": lambda: seconds_to_end(*(torchrun(2, *job) for job in jobs)),
+        }
+        times = harness.interleave(sides, rounds).values()
+        for number, (_, file) in enumerate(jobs):
+            check_same(Path(scratch, "1", str(number)), file)
     case, peer = "A sweep of 8 short two-rank jobs", "a loop of torchrun"
-    yield harness.compare(case, peer, 10, *times, muster_mb=memory[0], peer_mb=memory[1])
+    yield harness.compare(case, peer, 10, *times, **memory)
 
 
 if __name__ == "__main__":
