@@ -14,7 +14,7 @@ GPUS = torch.cuda.device_count()
 
 
 def step_case(how: str, rounds: int, passes: int = 1, compiled: bool = False) -> list[harness.Row]:
-    task = {"width": 0, "steps": 120, "batch_size": 16 * passes * GPUS}
+    task = {"name": stepping.ON_GPU, "steps": 120, "batch_size": 16 * passes * GPUS}
     run = partial(stepping.run, ranks=GPUS, passes=passes, compiled=compiled, **task)
     options = "train.precision=bf16", "train.micro_batch_size=16", f"train.compile={compiled}"
     sides = {"muster": partial(run, "muster", overrides=options), "bare": partial(run, "bare")}

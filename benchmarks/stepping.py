@@ -34,15 +34,25 @@ WARM_UP, LOG_EVERY, RATE = 20, 10, 1e-4
 HERE = Path(__file__).resolve()
 
 
-def network(width: int) -> nn.Module:
-    """A perceptron; with a width of 0, distilgpt2 with random weights and no dropout."""
-    if width:
+WIDTHS = {"tiny": 64, "perceptron": 960}
+GPTS = {
+    "transformer": {"n_layer": 4, "n_embd": 128, "n_head": 4, "vocab_size": 1000},
+    "distilgpt2": {"n_layer": 6},
+}
+CONTEXTS = {"transformer": 64, "distilgpt2": 256}
+ON_GPU = "distilgpt2"
+
+
+def network(name: str) -> nn.Module:
+    """With random weights and no dropout."""
+    if width := WIDTHS.get(name):
         layers = nn.Linear(64, width), nn.GELU(), nn.Linear(width, width), nn.GELU()
         return nn.Sequential(*layers, nn.Linear(width, 10))
     from transformers import GPT2Config, GPT2LMHeadModel
 
     still = {"resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0}
-    return GPT2LMHeadModel(GPT2Config(n_layer=6, use_cache=False, **still))
+    plain = {"use_cache": False, "bos_token_id": None, "eos_token_id": None}
+    return GPT2LMHeadModel(GPT2Config(**GPTS[name], **plain, **still))
 
 
 class OwnDataset(TensorDataset):
@@ -52,7 +62,7 @@ class OwnDataset(TensorDataset):
 @dataclass
 class Timed(Task):
     folder: str
-    width: int
+    name: str  # of the network
     steps: int
     batch_size: int
     passes: int = 1  # of the model in a step, on one rank
@@ -63,8 +73,8 @@ class Timed(Task):
 
     def train_data(self) -> TensorDataset:
         size, generator = self.steps * self.batch_size, torch.Generator().manual_seed(0)
-        if not self.width:
-            tokens = torch.randint(1000, (size, 257), generator=generator)
+        if self.name in GPTS:
+            tokens = torch.randint(1000, (size, CONTEXTS[self.name] + 1), generator=generator)
             return TensorDataset(tokens[:, :-1], tokens[:, 1:])
         inputs = torch.randn(size, 64, generator=generator)
         return (OwnDataset if self.own_class else TensorDataset)(inputs, inputs[:, :10].argmax(1))
@@ -92,9 +102,8 @@ class Timed(Task):
         shares = order.permutation(self.steps * self.batch_size).reshape(self.steps, ranks, -1)
         data, batches = self.train_data(), shares[:, rank].tolist()
         seed_all(0, "model")
-        return network(self.width), DataLoader(
-            data, batch_sampler=batches, pin_memory=not self.width
-        )
+        loader = DataLoader(data, batch_sampler=batches, pin_memory=self.name == ON_GPU)
+        return network(self.name), loader
 
 
 def optimizer_for(model: nn.Module) -> torch.optim.Optimizer:
@@ -102,7 +111,7 @@ def optimizer_for(model: nn.Module) -> torch.optim.Optimizer:
 
 
 def bare_loop(task: Timed) -> nn.Module:
-    device = torch.device("cpu" if task.width else f"cuda:{os.environ['LOCAL_RANK']}")
+    device = torch.device(f"cuda:{os.environ['LOCAL_RANK']}" if task.name == ON_GPU else "cpu")
     model, loader = task.peer_parts()
     wrapped = nn.parallel.DistributedDataParallel(model.to(device), gradient_as_bucket_view=True)
     optimizer = optimizer_for(model)
@@ -114,7 +123,7 @@ def bare_loop(task: Timed) -> nn.Module:
         )
         for number, part in enumerate(parts, 1):
             with wrapped.no_sync() if number < task.passes else nullcontext():
-                with torch.autocast("cuda", torch.bfloat16, enabled=not task.width):
+                with torch.autocast("cuda", torch.bfloat16, enabled=task.name == ON_GPU):
                     total, count = loss(wrapped, part)
                 (total / (count * task.passes)).backward()
         optimizer.step()
@@ -165,7 +174,11 @@ def run(
         if side == "muster":
             command = [harness.ROOT / "train.py", "dist=local", f"dist.nproc={ranks}", *overrides]
             command += "task._target_=stepping.Timed", "~task.augment", "objective.metric=null"
-            command += "model._target_=stepping.network", f"model.width={task['width']}"
+            command += (
+                "model._target_=stepping.network",
+                f"+model.name={task['name']}",
+                "~model.width",
+            )
             command += "~model.dropout", "schedule=constant", f"optim.lr={RATE}", "train.epochs=1"
             command += f"train.batch_size={task['batch_size']}", "train.checkpoint_every=null"
             command += f"train.log_every={LOG_EVERY}", f"hydra.run.dir={folder}"
@@ -173,7 +186,7 @@ def run(
         else:
             command = [HERE, "--peer", side, ranks, json.dumps(task)]
         env = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
-        env |= {"CUDA_VISIBLE_DEVICES": ""} if task["width"] else {}
+        env |= {"CUDA_VISIBLE_DEVICES": ""} if task["name"] != ON_GPU else {}
         _, megabytes = harness.run_watched([sys.executable, *command], cwd=HERE.parent, env=env)
         weights = {k: v.clone() for k, v in load_file(f"{folder}/model.safetensors").items()}
         return float(Path(folder, "seconds").read_text()), megabytes, weights
@@ -188,7 +201,7 @@ def row(case: str, peer: str, target: float | None, ours: Any, theirs: Any) -> h
 
 
 def tiny(rounds: int) -> Iterator[harness.Row]:
-    task = {"width": 64, "steps": 600, "batch_size": 64}
+    task = {"name": "tiny", "steps": 600, "batch_size": 64}
     sides = {side: partial(run, side, 2, **task) for side in ("muster", *PEERS)}
     sides["seeded"] = partial(run, "muster", 2, own_class=True, **task)
     runs = harness.interleave(sides, rounds)
@@ -199,19 +212,18 @@ def tiny(rounds: int) -> Iterator[harness.Row]:
 
 
 def exact(rounds: int) -> Iterator[harness.Row]:
-    """Exact mode makes a pass for each lane, so the lanes decide its cost."""
-    muster = partial(run, "muster", 2, width=960, steps=80, batch_size=256)
-    sides = {
-        "Muster's default": muster,
-        "default, same passes": partial(muster, ["train.micro_batch_size=32"], passes=4),
-        "8 lanes": partial(muster, ["train.exact=true"], passes=4),
-        "2 lanes": partial(muster, ["train.exact=true", "train.exact_lanes=2"]),
-    }
-    runs = harness.interleave(sides, (rounds + 1) // 2)
-    default, same_passes, eight, two = sides
-    for lanes, peer in ((eight, default), (eight, same_passes), (two, default)):
-        case = f"Exact step, 1M parameters, 2 ranks, {lanes}"
-        yield row(case, peer, round(1 / 1.15, 3), runs[lanes], runs[peer])
+    """Exact mode makes a pass for each of its 8 lanes, so its cost depends on a pass's size."""
+    for name, steps, batch_size in (("transformer", 50, 32), ("perceptron", 150, 256)):
+        muster = partial(run, "muster", 2, name=name, steps=steps, batch_size=batch_size)
+        sides = {
+            "Muster's default": muster,
+            "8 lanes": partial(muster, ["train.exact=true"], passes=4),
+            "2 lanes": partial(muster, ["train.exact=true", "train.exact_lanes=2"]),
+        }
+        runs, (peer, *exact_sides) = harness.interleave(sides, rounds), sides
+        for lanes in exact_sides:
+            case = f"Exact step, {name} of 1M parameters, 2 ranks, {lanes}"
+            yield row(case, peer, round(1 / 1.15, 3), runs[lanes], runs[peer])
 
 
 PEERS = {"bare": bare_loop, "lightning": lightning_loop}
@@ -220,9 +232,9 @@ PEERS = {"bare": bare_loop, "lightning": lightning_loop}
 def peer_rank(rank: int, side: str, ranks: int, task: Timed) -> None:
     """The ranks meet through a file, so that nothing listens beyond loopback."""
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(ranks))
-    if not task.width:
+    if task.name == ON_GPU:
         torch.cuda.set_device(rank)
-    backend, meeting = "gloo" if task.width else "nccl", f"file://{task.folder}/store"
+    backend, meeting = "nccl" if task.name == ON_GPU else "gloo", f"file://{task.folder}/store"
     td.init_process_group(backend, meeting, world_size=ranks, rank=rank)
     state = PEERS[side](task).state_dict()
     if rank == 0:

@@ -11,6 +11,8 @@ from .collectives import meet
 from .group import get_dist_info, session
 from .marks import waiting
 
+HANDFUL, HANDFUL_SECONDS = 8, 0.25  # the most that a rank takes at once
+
 _numbers = itertools.count()
 
 
@@ -30,20 +32,28 @@ class WorkQueue:
 
     def __iter__(self) -> Iterator[int]:
         """Numbers below `size`. Each goes to one rank."""
-        number = self.rank  # The first needs no asking.
-        while number < self.size:
-            yield number
-            number = self._advance(1) if self.world_size > 1 else number + 1
+        if self.world_size == 1:
+            yield from range(self.size)
+            return
+        taken = range(self.rank, self.rank + 1)  # The first needs no asking.
+        while taken.start < self.size:
+            began = time.monotonic()
+            yield from range(taken.start, min(taken.stop, self.size))
+            # Quick work is taken a few at a time, but singly near the end, to finish together.
+            quick = HANDFUL_SECONDS * len(taken) / (time.monotonic() - began + 1e-9)
+            fair = (self.size - taken.stop) / (4 * self.world_size)
+            taken = self._take(max(int(min(quick, fair, HANDFUL)), 1))
 
-    def _advance(self, count: int) -> int:
+    def _take(self, count: int) -> range:
         assert session.store, "a WorkQueue needs muster.dist.init"
         with waiting("the work queue"):
-            return self.world_size + session.store.add(self.key, count) - 1
+            stop = self.world_size + session.store.add(self.key, count)
+        return range(stop - count, stop)
 
     def cancel(self) -> None:
-        """No rank gets more work."""
+        """No rank gets more work than it has taken."""
         if self.world_size > 1:
-            self._advance(self.size)
+            self._take(self.size)
 
     def put(self, result: Any) -> None:
         if self.rank > 0:

@@ -131,7 +131,7 @@ class Evaluator:
                 if (predictions := self.predict_unit(model, unit, batches)) is None:
                     queue.cancel()
                     break
-                queue.put((unit, json.dumps(predictions, default=_as_json)))
+                queue.put((unit, _dumps(predictions)))
             queue.close()
         progress.close()
         if self.main and not brief:
@@ -190,8 +190,7 @@ class Evaluator:
             with dist.long_work("scoring"):
                 if write:
                     with replacing(folder / "predictions.jsonl") as draft, draft.open("w") as file:
-                        for prediction in predictions:
-                            file.write(json.dumps(prediction, default=_as_json) + "\n")
+                        file.writelines(f"{_dumps(one)}\n" for one in predictions)
                 folder.mkdir(parents=True, exist_ok=True)
                 seed_all(self.seed, "score", device=self.device)
                 self.task.export(predictions, data, folder)
@@ -205,6 +204,9 @@ def _as_json(value: Any) -> Any:
         return value.tolist()
     kind = type(value).__name__
     raise InputError(f"A prediction holds a {kind}. Use JSON values, tensors or arrays.")
+
+
+_dumps = json.JSONEncoder(default=_as_json).encode
 
 
 def _as_metric(name: str, value: Any) -> float | None:

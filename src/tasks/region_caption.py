@@ -165,7 +165,7 @@ class RegionCaption(Task):
             for ids in self.tokenizer(texts, add_special_tokens=False).input_ids
         ]
         tokens = nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=-100)
-        tokens = tokens.to(inputs["pixel_values"].device)
+        tokens = tokens.to(inputs["pixel_values"].device, non_blocking=True)
         # Padding comes last, where a causal decoder never looks, so it needs no mask.
         given, wanted = tokens[:, :-1].clamp(min=0), tokens[:, 1:].flatten()
         logits = model(**inputs, decoder_input_ids=given, use_cache=False).logits.flatten(0, 1)
