@@ -45,6 +45,7 @@ class Exact(DataParallel):
         torch.backends.cudnn.benchmark = False
         super().prepare()
         self.stack = [self.buckets]  # partial sums; it grows to the tree's height
+        self.inboxes: dict[tuple[int, torch.dtype], Tensor] = {}  # Fresh memory is slow to touch.
         lanes = len(self.lanes(self.cfg.batch_size))
         if self.rank == 0 and lanes < self.world_size:
             log.warning(
@@ -109,7 +110,8 @@ class Exact(DataParallel):
         for depth in range(max(map(len, nodes))):
             widths = [width if depth < len(theirs) else 0 for theirs in nodes]
             sent = self.stack[depth].flats[bucket] if widths[self.rank] else flat[:0]
-            received = flat.new_empty(sum(widths))
+            inbox = self.inboxes.setdefault((depth, flat.dtype), flat.new_empty(0))
+            received = inbox.resize_(sum(widths))
             td.all_to_all_single(received, sent, widths, [widths[self.rank]] * self.world_size)
             senders = [theirs[depth] for theirs in nodes if depth < len(theirs)]
             sums |= dict(zip(senders, received.split(width), strict=True))
