@@ -77,6 +77,7 @@ def timed(call: Callable[[], Any], device: torch.device) -> tuple[float, Any]:
 
 def stall_of(save: Callable[[], Callable[[], Any]], device: torch.device) -> tuple[float, float]:
     """The stall, and the MB that the process grows by. `save` returns what waits for its end."""
+    harness.touch_free_memory(2)
     done, sizes = threading.Event(), [psutil.Process().memory_info().rss]
 
     def watch() -> None:
@@ -162,6 +163,7 @@ def resume(rounds: int) -> Iterator[harness.Row]:
                 return fresh
 
             def side(load: Callable[[], Trainer], saved: Any = learner.model) -> float:
+                harness.touch_free_memory(2)
                 seconds, loaded = timed(load, device)
                 assert loaded.learner.model[-1].weight.equal(saved[-1].weight)
                 return seconds
