@@ -161,9 +161,11 @@ def on_failure(callback: Callable[[str], object]) -> None:
 
 
 def leave() -> None:
-    """In place of `shutdown`, for a process that ends next with `os._exit`."""
-    if session.roll:
+    """`shutdown` for a process that ends next with `os._exit`, which frees a gloo group sooner."""
+    if session.roll and is_distributed() and td.get_backend() == "gloo":
         session.roll.leave()
+    else:
+        shutdown()
 
 
 def shutdown() -> None:

@@ -49,26 +49,50 @@ def read_samples(data: Any, indices: Sequence[int], *key: object) -> list[Any]:
 
 
 def to_device(batch: Any, device: torch.device) -> Any:
-    if device.type == "cpu":
-        return batch
-    if isinstance(batch, torch.Tensor):
-        # Only a copy from pinned memory leaves the host free to run ahead.
-        pin = batch.is_cpu and device.type == "cuda" and not batch.is_sparse
-        return (batch.pin_memory() if pin else batch).to(device, non_blocking=True)
+    def move(part: Any) -> Any:
+        if not isinstance(part, torch.Tensor):
+            return part.to(device)
+        return (_pinned(part) if device.type == "cuda" else part).to(device, non_blocking=True)
+
+    return batch if device.type == "cpu" else _map_movable(move, batch)
+
+
+def _pinned(part: Any) -> Any:
+    """Only a copy from pinned memory, and one without gaps, leaves the host free to run ahead."""
+    if not isinstance(part, torch.Tensor) or not part.is_cpu or part.layout != torch.strided:
+        return part
+    # A clone has no gaps or repeats, and keeps an order such as channels_last.
+    return (part if part.is_contiguous() or part.is_pinned() else part.clone()).pin_memory()
+
+
+def _map_movable(change: Callable[[Any], Any], batch: Any) -> Any:
+    """A copy of `batch`, changed in each part that has a `to`, as tensors do."""
     if isinstance(batch, MutableMapping):
-        moved = copy.copy(batch)
-        moved.update({key: to_device(value, device) for key, value in batch.items()})
-        return moved
+        changed = copy.copy(batch)
+        for key, value in batch.items():
+            changed[key] = _map_movable(change, value)
+        return changed
     if hasattr(batch, "to"):
-        return batch.to(device)
+        return change(batch)
     if dataclasses.is_dataclass(batch) and not isinstance(batch, type):
         record = copy.copy(batch)
-        vars(record).update(to_device(vars(batch), device))
+        for name in getattr(batch, "__dict__", None) or [f.name for f in dataclasses.fields(batch)]:
+            object.__setattr__(record, name, _map_movable(change, getattr(batch, name)))
         return record
     if isinstance(batch, list | tuple):
-        items = [to_device(item, device) for item in batch]
+        items = [_map_movable(change, item) for item in batch]
         return batch._make(items) if hasattr(batch, "_make") else type(batch)(items)
     return batch
+
+
+@dataclasses.dataclass
+class _Parcel:
+    """DataLoader's own pinning would skip dataclasses, make tuples lists, and fail on `expand`."""
+
+    item: Any
+
+    def pin_memory(self) -> "_Parcel":
+        return _Parcel(_map_movable(_pinned, self.item))
 
 
 class _Fetcher(Dataset[Any]):
@@ -96,7 +120,7 @@ def load(
         batch_size=None,
         sampler=iter(keys),
         num_workers=workers,
-        collate_fn=_as_is,
+        collate_fn=_Parcel,
         pin_memory=device.type == "cuda",
         worker_init_fn=_start_worker,
         multiprocessing_context="fork" if sys.platform == "linux" else None,
@@ -109,19 +133,15 @@ def load(
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
     try:
-        for item in items:
-            if isinstance(item, Exception):
-                raise item
-            yield item
+        for parcel in items:
+            if isinstance(parcel.item, Exception):
+                raise parcel.item
+            yield parcel.item
     finally:
         # Python's exit would send them SIGTERM, and then wait for ever.
         items._shutdown_workers()
         for worker in items._workers:
             worker.kill()
-
-
-def _as_is(item: Any) -> Any:
-    return item
 
 
 def _start_worker(worker: int) -> None:

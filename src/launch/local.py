@@ -6,6 +6,7 @@ import socket
 import sys
 import time
 from collections.abc import Sequence
+from concurrent.futures import ProcessPoolExecutor
 from multiprocessing.connection import wait
 from signal import SIGKILL, Signals
 from typing import Any
@@ -28,6 +29,16 @@ def warm_up(entry: str) -> None:
     os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
     load(entry, "torch._dynamo")  # Every optimizer imports that on first use.
     provenance.versions()
+
+
+def count_gpus() -> int:
+    """Asked of a child. Where NVML cannot tell, as with MIG, torch starts CUDA to count them."""
+    import torch
+
+    if not torch.backends.cuda.is_built() or torch.cuda.is_initialized():
+        return torch.cuda.device_count()
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as child:
+        return child.submit(torch.cuda.device_count).result()
 
 
 def _become_rank(job: Job, me: Identity, listener: socket.socket | None, gpus: str | None) -> None:
@@ -138,7 +149,7 @@ def run(jobs: Sequence[Job]) -> None:
 
     from muster.dist.devices import pick_backend
 
-    cfg, gpus = jobs[0].dist, torch.cuda.device_count()  # NVML counts them, not CUDA.
+    cfg, gpus = jobs[0].dist, count_gpus()
     pick_backend(cfg.backend, torch.device("cuda" if gpus else "cpu"))  # One message, not N.
     at_once = (cfg.parallel or 1) if jobs[0].in_sweep else 1
     nproc, slots = share_out(cfg, at_once, gpus, os.environ)

@@ -41,7 +41,7 @@ def run(job: Job, me: Identity, listener: socket.socket | None = None, forked: b
             dist.barrier()  # Launchers kill every rank as soon as one exits non-zero.
         except (Exception, SystemExit) as error:
             status = worker.fail(error)
-    if forked:  # It exits next, which frees the group sooner than torch would.
+    if forked:
         dist.leave()
     else:
         dist.shutdown()

@@ -4,7 +4,7 @@ import copy
 import json
 import math
 import weakref
-from collections import UserDict, namedtuple
+from collections import Counter, UserDict, namedtuple
 from dataclasses import dataclass
 
 import pytest
@@ -120,6 +120,16 @@ def test_every_tensor_of_a_batch_is_moved():
     assert moved["pair"].left.is_meta and moved["records"][0].boxes.is_meta
     assert moved["nested"]["a"][0].is_meta and moved["pair"].right == "text"
     assert batch["pair"].left is batch["records"][0].boxes is one
+
+
+def test_moving_takes_slots_and_adds_to_no_counter():
+    @dataclass(frozen=True, slots=True)
+    class Record:
+        boxes: torch.Tensor
+        words: Counter
+
+    moved = to_device(Record(torch.ones(1), Counter(a=2)), torch.device("meta"))
+    assert moved.boxes.is_meta and moved.words == {"a": 2}
 
 
 def test_the_default_blocks_are_the_layers_that_can_be_called():

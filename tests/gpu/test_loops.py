@@ -77,7 +77,7 @@ def test_predictions_are_the_same_on_more_ranks(tmp_path, unbroken):
 @pytest.mark.parametrize(
     ("ranks", "options"),
     [
-        (1, "train.precision=fp32"),
+        (1, "train.workers=1"),
         (1, "train.precision=fp16"),
         (2, "train.precision=bf16 train.micro_batch_size=3"),
         (2, "train.exact=true train.exact_lanes=4"),

@@ -260,8 +260,12 @@ class CountsGradients(Toy):
 class ForbidsSyncs(Toy):
     """From its second pass to its eighth, torch raises if the host waits for the GPU."""
 
+    def collate(self, samples):
+        views = torch.ones(1).expand(3, 4), torch.ones(3, 4)[:, 1:]  # with repeats, and with gaps
+        return super().collate(samples) | {"views": views}
+
     def loss(self, model, batch):
-        assert batch["inputs"].is_cuda
+        assert isinstance(batch["views"], tuple) and all(view.is_cuda for view in batch["views"])
         torch.cuda.set_sync_debug_mode("error" if 1 <= calls["loss"] < 8 else "default")
         return super().loss(model, batch)
 
