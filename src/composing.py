@@ -55,7 +55,7 @@ class Composer:
         return self.load(self.master, list(overrides))
 
     def __call__(self, overrides: Sequence[str]) -> DictConfig:
-        pairs = [(line, *config.read_overrides([line]).popitem()) for line in overrides]
+        pairs = [(line, *config.read_override(line)) for line in overrides]
         values = {
             key: value
             for line, key, value in pairs

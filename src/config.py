@@ -108,11 +108,14 @@ def explain(error: OmegaConfBaseException, prefix: str = "") -> str:
 
 def read_overrides(overrides: Iterable[str]) -> dict[str, Any]:
     """Each key's value; of a swept key, its first."""
-    given = {}
-    for one in OverridesParser.create().parse_overrides(list(overrides)):
-        listed = isinstance(one.value(), ChoiceSweep)
-        given[one.key_or_group] = next(one.sweep_iterator()) if listed else one.value()
-    return given
+    return dict(map(read_override, overrides))
+
+
+@functools.cache  # Hydra's parser is slow, and a sweep's jobs repeat most lines.
+def read_override(line: str) -> tuple[str, Any]:
+    (one,) = OverridesParser.create().parse_overrides([line])
+    listed = isinstance(one.value(), ChoiceSweep)
+    return one.key_or_group, next(one.sweep_iterator()) if listed else one.value()
 
 
 def source_run(command: str, given: dict[str, Any]) -> RunFolder | None:

@@ -5,6 +5,7 @@ import os
 import threading
 import time
 from collections import OrderedDict
+from itertools import chain, islice
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +15,7 @@ import torch.distributed as td
 
 from dist import bodies
 from muster import dist
-from muster.dist import wire
+from muster.dist import wire, workqueue
 
 
 def on_ranks(*world_sizes):
@@ -195,13 +196,29 @@ def test_groups(rank, world_size):
 
 @on_ranks(1, 3)
 def test_a_queue_gives_out_each_number_once(rank, world_size):
-    for size in (0, 2, 40):
+    for size in (0, 2, 40, 401):
         consumed = []
         queue = dist.WorkQueue(size, consumed.append)
         for number in queue:
             queue.put(number)
         queue.close()
         assert sorted(consumed) == ([] if rank else list(range(size)))
+
+
+@on_ranks(2)
+def test_a_rank_that_stalls_holds_back_no_more_than_a_handful(rank, world_size):
+    queue, mine = dist.WorkQueue(400, print), []
+    numbers = iter(queue)
+    if rank == 1:
+        mine += islice(numbers, 20)
+    dist.barrier()
+    if rank == 0:
+        mine += numbers
+    dist.barrier()
+    mine += numbers
+    queue.close()
+    assert rank == 0 or 20 <= len(mine) < 20 + workqueue.HANDFUL
+    assert sorted(chain(*dist.all_gather(mine))) == list(range(400))
 
 
 def take_turns(folder):
