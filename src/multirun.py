@@ -11,7 +11,7 @@ from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, OmegaConf
 
 from muster import config
-from muster.composing import Composer
+from muster.composing import Composer, is_value  # noqa: F401  Programs import it from here.
 from muster.dist import signals
 from muster.launch import Job, joined, launch_batch
 from muster.launch.job import FAILED, INTERRUPTED
