@@ -31,4 +31,6 @@ CASES = {
 }
 
 if __name__ == "__main__":
+    if not GPUS:
+        print("torch finds no GPU here, so the GPU cases are left out.")
     harness.main(CASES if GPUS else {}, __doc__)

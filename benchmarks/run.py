@@ -51,7 +51,7 @@ def table(rows: Rows) -> str:
 
 
 def chart(rows: Rows, file: Path) -> None:
-    rows = [row for row in rows if row["target"]][::-1]
+    rows = rows[::-1]
     figure, axes = plt.subplots(figsize=(10, 1 + 0.45 * len(rows)), layout="constrained")
     places, ratios = range(len(rows)), [row["ratio"] for row in rows]
     colours = ["#2a7ab9" if met(row) else "#d9822b" for row in rows]
@@ -76,6 +76,8 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=ROOT / "outputs" / "benchmarks")
     parser.add_argument("--rounds", default="3", help="of each case (default: %(default)s)")
     args = parser.parse_args()
+    if unknown := set(args.files) - set(FILES):
+        parser.error(f"no such benchmark: {', '.join(unknown)}. Choose from {', '.join(FILES)}")
     args.out.mkdir(parents=True, exist_ok=True)
     for name in args.files or FILES:
         script = ROOT / "benchmarks" / f"{name}.py"
@@ -85,8 +87,9 @@ def main() -> None:
     results = [args.out / f"{name}.json" for name in FILES]
     rows = [row for file in results if file.exists() for row in json.loads(file.read_text())]
     (args.out / "performance.md").write_text(table(rows))
-    chart(rows, args.out / "performance.png")
-    print(f"\n{table(rows)}\nThe table and the chart are in {args.out}")
+    if with_target := [row for row in rows if row["target"]]:
+        chart(with_target, args.out / "performance.png")
+    print(f"\n{table(rows)}\nThe results are in {args.out}")
 
 
 if __name__ == "__main__":
