@@ -131,6 +131,7 @@ class Parameters:
     """A model's parameters by name. One is `trained` from when it first asks for a gradient."""
 
     def __init__(self, model: nn.Module) -> None:
+        self.model = model
         self.named = dict(model.named_parameters())
         self.trained: dict[str, nn.Parameter] = {}
         self.frozen = dict(self.named)
