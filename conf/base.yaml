@@ -27,13 +27,14 @@ eval:
   limit: null # evaluate only the first so many samples
   strategy: null # ddp, fsdp; default: train.strategy in training, and ddp in evaluate.py
 
-# Checks of what the engine assumes. Each stops the run with a message that names its key.
+# Checks of what the engine assumes. Each stops the run with a message that names the cause.
 guards:
   weights: true # the ranks hold the same weights and optimizer state
-  data: true # the ranks read the same samples
-  frozen: true # frozen parameters that change are noticed, and saved
+  data: true # the ranks and loader workers read the same samples, and evaluation has others
+  frozen: true # the stored frozen parameters are those that the run wrote
   passes: true # what a forward pass changes does not depend on how the batch is split
   finite: true # buffers stay finite, and fp16 does not skip step after step
+  resume: true # the first step after a resume gives the loss that was recorded for it
 
 hydra:
   run:

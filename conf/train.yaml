@@ -40,7 +40,7 @@ train:
   log_every: 10
   eval_every: 500 # null: at the end only
   checkpoint_every: 500
-  checkpoint_minutes: null # also save when so much time has passed since the last save
+  checkpoint_minutes: 10 # also save when so much time has passed since the last save
   keep_checkpoints: 3
 
   max_bad_samples: 0 # how many different unreadable samples may be left out of their batches

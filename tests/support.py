@@ -66,9 +66,14 @@ def _become(argv, env, cwd, stdout, stderr):
     multiprocessing.current_process().daemon = False
     multiprocessing.set_start_method(None, force=True)
     sys.argv = argv
-    sys.path[:0] = [str(Path(argv[0]).resolve().parent), *env["PYTHONPATH"].split(os.pathsep)]
+    sys.path[:] = [entry for entry in sys.path if entry not in ("", str(ROOT))]
+    sys.path[:0] = filter(None, env["PYTHONPATH"].split(os.pathsep))
     try:
-        runpy.run_path(argv[0], run_name="__main__")
+        if argv[0] == "muster":
+            runpy.run_module("muster", run_name="__main__")
+        else:
+            sys.path.insert(0, str(Path(argv[0]).resolve().parent))
+            runpy.run_path(argv[0], run_name="__main__")
     except Exception:
         sys.excepthook(*sys.exc_info())
         sys.exit(1)
@@ -84,7 +89,7 @@ def _server(modules):
 def _fork(argv, *more):
     """Starts a script, from the server that has imported what it will need."""
     modules = TORCH
-    if argv[0] in (str(ROOT / "train.py"), str(ROOT / "evaluate.py")):
+    if argv[0] in ("muster", str(ROOT / "train.py"), str(ROOT / "evaluate.py")):
         modules = HUGGING_FACE if any(map(HF_TASK.fullmatch, argv)) else MUSTER
     child = multiprocessing.get_context("forkserver").Process(target=_become, args=(argv, *more))
     # multiprocessing itself knows only one server.
@@ -95,24 +100,31 @@ def _fork(argv, *more):
 
 
 class Process:
-    """Runs `argv` in a session of its own. `x.py` is a Python script; `cold` starts it afresh."""
+    """Runs `argv` as an installed user would: in an empty folder, with nothing on PYTHONPATH.
 
-    def __init__(self, *argv, env=None, cwd=ROOT, cold=False):
+    `x.py` is a Python script, and `muster` the command; `cold` starts either afresh.
+    """
+
+    def __init__(self, *argv, env=None, cwd=None, cold=False):
         argv = [str(word) for word in argv]
         clean = {k: v for k, v in os.environ.items() if not k.startswith(LAUNCHER_VARIABLES)}
         clean["SLURM_CONF"] = os.environ.get("SLURM_CONF", os.devnull)
-        env = clean | {"PYTHONPATH": str(ROOT)} | {k: str(v) for k, v in (env or {}).items()}
+        env = clean | {"PYTHONPATH": ""} | {k: str(v) for k, v in (env or {}).items()}
         self._folder = tempfile.TemporaryDirectory()
         self._files = [Path(self._folder.name, name) for name in ("stdout", "stderr")]
         for file in self._files:
             file.touch()
-        script = argv[0].endswith(".py")
-        if script and not cold:
+        if cwd is None:
+            cwd = Path(self._folder.name, "work")
+            cwd.mkdir()
+        is_python = argv[0] == "muster" or argv[0].endswith(".py")
+        if is_python and not cold:
             self._child = _fork(argv, env, cwd, *self._files)
         else:
+            python = [sys.executable, "-P", "-m"] if argv[0] == "muster" else [sys.executable]
             with self._files[0].open("a") as stdout, self._files[1].open("a") as stderr:
                 self._child = subprocess.Popen(
-                    [sys.executable, *argv] if script else argv,
+                    [*python, *argv] if is_python else argv,
                     env=env,
                     cwd=cwd,
                     stdin=subprocess.DEVNULL,
@@ -203,33 +215,33 @@ def ranks(world_size, *argv, env=None, place=lambda rank, world_size: {}, **opti
     return [Process(*argv, env=shared | one | (env or {}), **options) for one in own]
 
 
-def _command(script, folder, overrides):
+def _arguments(folder, overrides):
     key = "hydra.sweep.dir" if "-m" in overrides else "hydra.run.dir"
     flags = [word for word in overrides if word == "-m"]
     where = [f"{key}={folder}"] if folder else []
     rest = [word for word in overrides if word != "-m"]
-    return [ROOT / script, "--config-dir", TASKS, *flags, *where, *rest]
+    return ["--config-dir", TASKS, *flags, *where, *rest]
 
 
 def train_command(folder, *overrides):
-    return _command("train.py", folder, overrides)
+    return [ROOT / "train.py", *_arguments(folder, overrides)]
 
 
 def evaluate_command(folder, *overrides):
-    return _command("evaluate.py", folder, overrides)
+    return [ROOT / "evaluate.py", *_arguments(folder, overrides)]
 
 
 def train(folder, *overrides, **options):
-    """Starts train.py on `folder`. Follow it with `.ok()`, `.fails(...)` or `.wait()`."""
-    return Process(*train_command(folder, *overrides), **options)
+    """Starts `muster train` on `folder`. Follow it with `.ok()`, `.fails(...)` or `.wait()`."""
+    return Process("muster", "train", *_arguments(folder, overrides), **options)
 
 
 def evaluate(folder, *overrides, **options):
-    return Process(*evaluate_command(folder, *overrides), **options)
+    return Process("muster", "evaluate", *_arguments(folder, overrides), **options)
 
 
 def muster(*arguments, **options):
-    return Process(sys.executable, "-m", "muster", *arguments, **options)
+    return Process("muster", *arguments, cold=True, **options)
 
 
 def local(world_size):

@@ -15,6 +15,7 @@ from hydra import compose, initialize_config_module
 from hydra.core.global_hydra import GlobalHydra
 from torch import nn
 
+import hydra_plugins.muster_launcher  # noqa: F401  Hydra misses it in an editable install.
 from muster.app import config as configs
 from muster.app.makers import Config, Maker, build_task
 from muster.engine.batches.seeds import seed_all
@@ -58,8 +59,9 @@ def _compose(path: str | os.PathLike[str], overrides: Sequence[str]) -> Config:
     quoted = configs.absolute(path).replace("'", "\\'")
     lines = [f"checkpoint='{quoted}'", *overrides]
     run = configs.source_run("evaluate", {"checkpoint": str(path)})
-    for start in provenance.starts(run.path)[-1:] if run else []:
-        sys.path += [folder for folder in start.get("paths", []) if folder not in sys.path]
+    starts = provenance.starts(run.path)[-1:] if run else []
+    folders = [folder for start in starts for folder in start.get("paths", [])]
+    sys.path += [folder for folder in [*folders, os.getcwd()] if folder not in sys.path]
     running = copy.copy(GlobalHydra.instance())  # A task may call this, to load its teacher.
     GlobalHydra.instance().clear()
     try:

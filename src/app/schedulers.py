@@ -11,6 +11,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from muster.app.makers import Config, Maker, find
 from muster.engine.config import Objective, ScheduleConfig
+from muster.errors import InputError
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +28,11 @@ def scheduler_maker(node: Config, objective: Objective) -> Callable[..., Any]:
         log.info(f"{node['_target_']} sets the learning rate, so schedule.warmup_steps is unused")
     node = {key: value for key, value in node.items() if key not in unused}
     if isinstance(target, type) and issubclass(target, ReduceLROnPlateau):
-        node.setdefault("mode", objective.mode)
+        if node.setdefault("mode", objective.mode) != objective.mode:
+            raise InputError(
+                f"schedule.mode is {node['mode']}, but objective.mode is {objective.mode}, and "
+                "both are about objective.metric. Correct objective.mode, or leave schedule.mode out."
+            )
 
     # SequentialLR and ChainedScheduler take other schedulers of the same optimizer.
     parts = [scheduler_maker(part, objective) for part in node.pop("schedulers", [])]

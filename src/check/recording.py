@@ -168,7 +168,7 @@ class RecordingTrainer(Trainer):
         after = own_generators(self.watched.task, self.model)
         self.trace.generators |= {name for name in after if after[name] != before.get(name)}
         phase = loss.phase.name
-        self.trace.add(step.number, "loss", {phase: values[0].item()})
+        self.trace.add(step.number, "loss", {phase: values[1].item()})
         sketches = sketch_gradients(self.parameters.trained)
         self.trace.add(step.number, "gradient", sketches)
         return values

@@ -227,16 +227,10 @@ class SplittingTrainer(RecordingTrainer):
 
     def read(self, loss: Loss, parameters: list[Any], batch: Share) -> Reading:
         """One phase's forward and backward passes."""
-        counts = []
-
-        def counting_loss(batch: Share, step: Step) -> None:
-            loss(batch, step)
-            counts.append(self.parallel.buckets.sums[0].item())  # before it is divided by itself
-
-        values = self.parallel.forward_backward(counting_loss, parameters, batch, self.step)
-        value, *terms = values.tolist()
+        values = self.parallel.forward_backward(loss, parameters, batch, self.step)
+        count, value, *terms = values.tolist()
         named = dict(zip(loss.terms or [], terms, strict=False))
-        return Reading(value, counts[0], named, sketch_gradients(self.parameters.trained))
+        return Reading(value, count, named, sketch_gradients(self.parameters.trained))
 
 
 _work: Callable[[], Attempt]

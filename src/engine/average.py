@@ -1,52 +1,75 @@
-"""An exponential moving average of the trained parameters."""
+"""An exponential moving average of the trained parameters, and of buffers such as BatchNorm's."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import torch
 from torch import Tensor
 
 from . import private
+from .buffers import Buffers
+from .guards.finite import is_finite
 from .model import Parameters, preserved
+from .module_state import is_writable
 from .precision import widened
 
 
 class Average:
     """With no decay it holds nothing, and does nothing."""
 
-    def __init__(self, parameters: Parameters, decay: float | None) -> None:
+    def __init__(self, parameters: Parameters, buffers: Buffers, decay: float | None) -> None:
         self.parameters = parameters
+        self.buffers = buffers
         self.decay = decay
         self.values: dict[str, Tensor] = {}
-        self.admit_thawed()
+        self.infinite: set[str] = set()  # buffers that are so in part, as masks are
+        self.sources()
 
-    def admit_thawed(self) -> None:
-        """Starts an average for each trained parameter that has none, at its present value."""
+    def sources(self) -> dict[str, Tensor]:
+        """The tensors that are averaged. One that is new or has grown starts at its value."""
         if self.decay is None:
-            return
-        for name, parameter in self.parameters.trained.items():
-            if name not in self.values:
+            return {}
+        found: dict[str, Tensor] = dict(self.parameters.trained)
+        for name, buffer in self.buffers.named().items():
+            if buffer.is_floating_point() and buffer.itemsize > 1 and is_writable(buffer):
+                found[name] = buffer
+        for name in self.values.keys() - found.keys():
+            del self.values[name]
+        for name, tensor in found.items():
+            if name not in self.values or self.values[name].shape != tensor.shape:
                 # In bf16 the small steps of an average would round to nothing.
-                self.values[name] = widened(parameter).clone()
+                self.values[name] = widened(tensor).clone()
+                self.note_if_infinite(name)
+        return found
+
+    def note_if_infinite(self, name: str) -> None:
+        if name not in self.parameters.named and not is_finite(self.values[name]):
+            self.infinite.add(name)
 
     def update(self) -> None:
-        if self.decay is not None:
-            weights = [widened(self.parameters.named[name]) for name in self.values]
-            private.lerp_each_(list(self.values.values()), weights, 1 - self.decay)
+        if self.decay is None:
+            return
+        present = {name: widened(tensor) for name, tensor in self.sources().items()}
+        averages = [self.values[name] for name in present]
+        private.lerp_each_(averages, list(present.values()), 1 - self.decay)
+        for name in self.infinite & present.keys():
+            value = self.values[name]
+            value.copy_(torch.where(value.isfinite(), value, present[name]))
 
     @contextmanager
     def applied(self) -> Iterator[None]:
         """Inside, the model has the averaged weights."""
-        with preserved(self.parameters.named[name] for name in self.values):
-            for name, value in self.values.items():
-                self.parameters.named[name].detach().copy_(value)
+        sources = self.sources()
+        with preserved(sources.values()):
+            for name, tensor in sources.items():
+                tensor.detach().copy_(self.values[name])
             yield
 
     def state_dict(self) -> dict[str, Tensor]:
         return self.values
 
     def load_state_dict(self, state: dict[str, Tensor]) -> None:
-        if self.decay is None:  # A fork may turn the average off.
-            return
-        self.admit_thawed()
-        for name, value in state.items():
-            self.values[name].copy_(value)
+        """What `state` lacks starts at its present value. A fork may turn the average off."""
+        for name in self.sources().keys() & state.keys():
+            self.values[name].copy_(state[name])
+            self.note_if_infinite(name)

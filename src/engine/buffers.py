@@ -1,22 +1,19 @@
-"""What a forward pass may change besides parameters, and ways to take it back or share it."""
+"""Keeps the buffers that a model saves the same on all ranks."""
 
-import logging
 import zlib
-from typing import Any
 
 import torch
 import torch.distributed as td
 from torch import Tensor, nn
 
 from muster import dist
+from muster.errors import InputError
 
 from . import private
 from .guards.fingerprints import fingerprints
-
-log = logging.getLogger(__name__)
+from .module_state import is_writable
 
 Place = tuple[nn.Module, str]  # A module may replace a buffer, so it is looked up each time.
-LARGEST_INTEGER_COPY = 1 << 16  # elements; beyond that it is a table or packed weights
 
 
 class Buffers:
@@ -27,7 +24,6 @@ class Buffers:
         self.modules = list(self.names)
         self.device = device
         self.exist = bool(self.get())
-        self.warned = False
 
     def get(self) -> dict[Place, Tensor | None]:
         return {
@@ -37,44 +33,36 @@ class Buffers:
             if name not in private.unsaved_buffer_names(module)
         }
 
-    def copy(self) -> dict[Place, Tensor | None]:
-        return {place: _clone(buffer) for place, buffer in self.get().items()}
-
-    @torch.no_grad()
-    def set(self, values: dict[Place, Tensor | None]) -> None:
-        """Copies values into the buffers, in place where the shape allows it."""
-        for (module, name), value in values.items():
-            buffer: Any = private.own_buffers(module)[name]
-            if _layout(buffer) == _layout(value) and _is_writable(buffer):
-                buffer.copy_(value)
-            else:
-                private.own_buffers(module)[name] = _clone(value)
+    def named(self) -> dict[str, Tensor]:
+        """Those that are set, by their names in the state dict."""
+        return {
+            f"{self.names[module]}.{name}".removeprefix("."): buffer
+            for (module, name), buffer in self.get().items()
+            if buffer is not None
+        }
 
     def fingerprints(self) -> dict[str, str]:
-        """Of all but a normalisation layer's statistics, for which part of a batch is enough."""
-        return fingerprints(
-            {
-                f"{self.names[module]}.{name}".removeprefix("."): buffer
-                for (module, name), buffer in self.get().items()
-                if buffer is not None and not hasattr(module, "running_mean")
-            }
-        )
+        """Of all but running statistics, for which part of a batch is enough."""
+        statistics = {name for module, name in self.names.items() if _keeps_statistics(module)}
+        named = self.named().items()
+        return fingerprints({n: one for n, one in named if n.rpartition(".")[0] not in statistics})
 
-    def warn_of_losses(self, outcomes: list[dict[str, str]]) -> None:
-        """Warns of a buffer in which lanes or ranks differ. Every rank must call it.
+    def require_same(self, outcomes: list[dict[str, str]]) -> None:
+        """Raises for a buffer in which lanes or ranks differ. Every rank must call it.
 
         `outcomes` has the `fingerprints` after each of this rank's shares of the batch.
         """
-        if self.warned or not self.exist:
+        if not self.exist:
             return
         first, *others = (one for theirs in dist.all_gather(outcomes) for one in theirs)
         differing = [name for other in others for name in first if other.get(name) != first[name]]
-        self.warned = bool(differing)
-        if differing and dist.is_main_process():
-            log.warning(
-                f"The buffer {differing[0]} depends on the samples, and keeps only what the first "
-                "rank's or lane's did to it. For the whole batch, return them from the task's "
-                "gather_features(), and update it from step.features in after_step()."
+        if differing:
+            raise InputError(
+                f"A forward pass updates the buffer {differing[0]} from its own samples, so all "
+                "but the first rank's or lane's part of the batch would be lost to it. Return "
+                "what it needs from the task's gather_features(), and update it from "
+                "step.features in after_step(). If it is only there to be looked at, register "
+                "it with persistent=False."
             )
 
     @torch.no_grad()
@@ -91,7 +79,7 @@ class Buffers:
             return
         by_type: dict[torch.dtype, list[Tensor]] = {}
         for buffer in buffers.values():
-            if buffer is not None and _is_writable(buffer):
+            if buffer is not None and is_writable(buffer):
                 by_type.setdefault(buffer.dtype, []).append(buffer)
         for group in by_type.values():
             flat = torch.cat([buffer.flatten() for buffer in group])
@@ -109,55 +97,12 @@ class Buffers:
             self.modules[index].register_buffer(name, on_device)
 
 
-def _clone(buffer: Tensor | None) -> Tensor | None:
-    return None if buffer is None else buffer.detach().clone()
+def _keeps_statistics(module: nn.Module) -> bool:
+    """Whether it is a normalisation layer, or an observer of torch's quantization."""
+    return hasattr(module, "running_mean") or hasattr(module, "calculate_qparams")
 
 
 def _layout(buffer: Tensor | None) -> tuple[torch.Size, torch.dtype] | None:
     return None if buffer is None else (buffer.shape, buffer.dtype)
 
 
-def _is_writable(buffer: Tensor | None) -> bool:
-    """Sparse and expanded tensors cannot be written element by element."""
-    if buffer is None or buffer.layout != torch.strided:
-        return False
-    return buffer.is_contiguous() or 0 not in buffer.stride()
-
-
-class Snapshot:
-    """A model's buffers and attributes as they are now, for a forward pass that is repeated.
-
-    Inside `with snapshot:` the model has copies of them, and afterwards its own again.
-    """
-
-    def __init__(self, model: nn.Module) -> None:
-        self.modules = list(model.modules())
-        self.taken = self._with_copied_buffers(self._read())
-
-    def _read(self) -> list[tuple[dict[str, Any], dict[str, Any]]]:
-        return [(dict(vars(module)), dict(private.own_buffers(module))) for module in self.modules]
-
-    def _write(self, states: list[tuple[dict[str, Any], dict[str, Any]]]) -> None:
-        for module, (attributes, buffers) in zip(self.modules, states, strict=True):
-            vars(module).update(attributes)
-            for name, buffer in buffers.items():
-                private.own_buffers(module)[name] = buffer
-
-    @staticmethod
-    def _with_copied_buffers(states: list[Any]) -> list[tuple[dict[str, Any], dict[str, Any]]]:
-        def copy(buffer: Tensor | None) -> Tensor | None:
-            if buffer is None or buffer.is_floating_point():
-                return _clone(buffer)
-            return _clone(buffer) if buffer.numel() <= LARGEST_INTEGER_COPY else buffer
-
-        return [
-            (attributes, {name: copy(buffer) for name, buffer in buffers.items()})
-            for attributes, buffers in states
-        ]
-
-    def __enter__(self) -> None:
-        self.live = self._read()
-        self._write(self._with_copied_buffers(self.taken))
-
-    def __exit__(self, *error: object) -> None:
-        self._write(self.live)

@@ -66,6 +66,7 @@ class GuardConfig:
     frozen: bool = True
     passes: bool = True
     finite: bool = True
+    resume: bool = True
 
 
 @dataclass

@@ -101,22 +101,25 @@ class Fork:
         is_retimed = any(key.startswith("schedule.") for key in self.changes)
         is_retimed |= schedule.is_built_for_length and max_steps != self.saved["max_steps"]
         built_then = self.saved.get("built_options") or list(map(_as_released, optimizers))
-        pairs = []
+        restarts = []
         for optimizer, new_groups, old_groups in zip(optimizers, built, built_then, strict=True):
             for group, new, old in zip(
                 optimizer.param_groups, new_groups, old_groups, strict=False
             ):
+                reached = group["lr"] / old["lr"] if schedule.on_plateau and old["lr"] else 1
                 changed = {key: new[key] for key in new.keys() & old.keys() if new[key] != old[key]}
                 group.update(copy.deepcopy(changed))
                 is_retimed |= "lr" in changed
-                pairs.append((group, new))
+                restarts.append((group, new, reached))
         if not is_retimed:
             schedule.load_state_dict(schedulers, max_steps)
             return
-        for group, new in pairs:
+        for group, new, reached in restarts:
             group.update(
                 {key: copy.deepcopy(new[key]) for key in ("lr", "initial_lr") if key in new}
             )
+            if schedule.on_plateau:  # Its reductions cannot be worked out again.
+                group["lr"] *= reached
         schedule.run_to(done)
 
 

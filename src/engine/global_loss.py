@@ -20,7 +20,7 @@ from torch import Tensor
 from muster.errors import InputError
 
 from .batches.sampler import MicroBatch, Share
-from .buffers import Snapshot
+from .module_state import Snapshot
 from .loss import Loss
 from .parallel.base import Output, Parallel
 from .parallel.gather import Features, RowGatherer
@@ -157,5 +157,5 @@ def _require_repeatable(first: Features, second: Features) -> None:
             raise InputError(
                 f"gather_features() gave another {name} when it was run again for the backward "
                 "pass, so the gradient would be wrong. Draw only from random, numpy.random or "
-                "torch, and change state in after_step(). To go on anyway, set guards.passes=false."
+                "torch, and change state in after_step()."
             )

@@ -1,9 +1,11 @@
 """Forward passes through a task's loss, one micro-batch at a time."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from muster.errors import InputError
@@ -11,6 +13,7 @@ from muster.errors import InputError
 from .batches.sampler import MicroBatch, Share
 from .batches.seeds import seed_all
 from .batches.transfer import to_device
+from .guards.means import require_sum
 from .parallel.base import MOST_TERMS, Output, Parallel
 from .precision import LossScaler, autocast
 from .step import Step
@@ -37,6 +40,10 @@ class Loss:
         """Runs the forward and backward passes of this rank's micro-batches."""
         self.parallel.accumulate(partial(self.forward, step), batch)
 
+    def is_first_run(self, step: Step) -> bool:
+        """Whether no earlier step of the run has had this phase."""
+        return step.number == self.phase.every
+
     def seed_name(self, purpose: str) -> str:
         """Each of several phases draws its own random numbers."""
         return purpose if self.alone else f"{purpose} of {self.phase.name}"
@@ -49,6 +56,9 @@ class Loss:
         total, count, terms = self.checked(returned)
         if micro_batch.filler:
             return Output([self.scaler.scale(total * 0)])
+        if step.audited or self.is_first_run(step):
+            samples = len(micro_batch.rows)
+            require_sum(total, returned[1], samples, is_whole_batch=samples == step.samples)
         sums = [count, total, *(terms[name] for name in sorted(terms))]
         return Output([self.scaler.scale(total)], sums=sums)
 
@@ -64,7 +74,11 @@ class Loss:
         device = self.parallel.device
         seed_all(self.seed, seed_name, step.number - 1, micro_batch.rows.start, device=device)
         batch = to_device(micro_batch.data, device, copy=self.shares_batch)
-        with autocast(self.parallel.cfg.precision, device):
+        cfg = self.parallel.cfg
+        # A compiled graph would hide a mean. Exact mode's bits are those of the compiled one.
+        is_eager = cfg.compile and not cfg.exact and self.is_first_run(step)
+        stance = torch.compiler.set_stance("force_eager") if is_eager else nullcontext()
+        with stance, autocast(cfg.precision, device):
             return self.parallel.call(function, batch, *more)
 
     def checked(self, returned: Any) -> tuple[Tensor, Any, dict[str, Any]]:

@@ -17,7 +17,7 @@ from muster.errors import InputError
 
 from . import private
 from .batches.seeds import seed_all
-from .buffers import Snapshot
+from .module_state import Snapshot
 from .building import construct
 from .deferred import read, source_of
 from .task import Task
@@ -208,7 +208,7 @@ def _recomputed(block: nn.Module, forward: Callable[..., Any], /, *args: Any, **
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
     if not torch.compiler.is_compiling():  # A compiled graph changes its buffers only once.
-        # The second forward pass must see what the first saw, and must leave no trace.
-        before = Snapshot(block)
+        # The second forward pass must see what the first saw, in a cache too, and leave no trace.
+        before = Snapshot(block, args, dict(kwargs))
         kwargs["context_fn"] = lambda: (nullcontext(), before)
     return checkpoint(forward, *args, use_reentrant=False, **kwargs)

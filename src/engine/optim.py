@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
+from itertools import repeat
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from torch.optim import Optimizer
 
 from muster.errors import InputError
 
-from .checkpoint.optimizer_state import load_optimizer_state, optimizer_state
+from .checkpoint.optimizer_state import load_optimizer_state, numbers_of, optimizer_state
 from .config import TrainConfig
 from .model import Parameters, matching, preserved
 from .task import Phase, Task
@@ -45,8 +46,11 @@ class Optimizers:
         parameters: Parameters,
         make_optimizer: Callable[..., Optimizer],
         cfg: TrainConfig,
+        frozen_last: bool = False,
     ) -> None:
+        """`frozen_last` is for a checkpoint that has the groups with nothing to train at the end."""
         self.parameters = parameters
+        self.frozen_last = frozen_last
         self.make_optimizer = make_optimizer
         self.rules = [Rule(model, rule) for rule in cfg.groups]
         self.made: list[Optimizer] = []
@@ -68,15 +72,19 @@ class Optimizers:
             if self.rules and optimizer not in self.made:
                 optimizer.param_groups[:] = self.apply_rules(optimizer.param_groups)
         self.check_rules()
+        groups = enumerate(self.all[0].param_groups)
+        self.logged_group = next((number for number, group in groups if group["params"]), 0)
+        self.built_numbers = [numbers_of(optimizer) for optimizer in self.all]
         self.members: list[list[nn.Parameter]] = []  # of each phase
         self.sizes: list[int] = []
         self.admit_thawed()
 
     def make(self, parameters: Iterable[Any], **options: Any) -> Optimizer:
         """Builds the config's `optim` on parameters, or on groups of them."""
+        _require_whole_state(getattr(inspect.unwrap(self.make_optimizer), "func", None))
         groups = self.apply_rules(_as_groups(parameters))
-        # A group with nothing to train yet goes last, since the first one's rate is logged.
-        groups.sort(key=lambda group: not any(p.requires_grad for p in group["params"]))
+        if self.frozen_last:
+            groups.sort(key=lambda group: not any(p.requires_grad for p in group["params"]))
         active = [g | {"params": [p for p in g["params"] if p.requires_grad]} for g in groups]
         if _can_fuse(partial(self.make_optimizer, **options), self.parameters.trained.values()):
             options["fused"] = True
@@ -96,7 +104,7 @@ class Optimizers:
                 rule = next((rule for rule in self.rules if parameter in rule.parameters), None)
                 by_rule[rule].append(parameter)
             for rule, members in by_rule.items():
-                if members:
+                if members or not (group["params"] or rule or self.frozen_last):
                     options = rule.options if rule else {}
                     divided.append(group | options | {"params": members})
         return divided
@@ -145,8 +153,8 @@ class Optimizers:
             self.members.append([p for p in trained if p in own or len(self.phases) == 1])
 
     def learning_rate(self) -> Any:
-        """That of the first optimizer's first group."""
-        return self.all[0].param_groups[0].get("lr")
+        """That of the first optimizer's first group that trains from the start."""
+        return self.all[0].param_groups[self.logged_group].get("lr")
 
     @property
     def with_modes(self) -> list[Any]:
@@ -177,7 +185,7 @@ class Optimizers:
 
     def state_dict(self) -> dict[str, Any]:
         names = {parameter: name for name, parameter in self.parameters.named.items()}
-        first, *others = (optimizer_state(optimizer, names) for optimizer in self.all)
+        first, *others = map(optimizer_state, self.all, repeat(names), self.built_numbers)
         return {"optimizer": first, "more_optimizers": others}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -236,7 +244,17 @@ def _checked(phase: Any) -> Phase:
     return phase
 
 
+def _require_whole_state(kind: Any) -> None:
+    # By its name, since it is slow to import.
+    if any(base.__name__ == "ZeroRedundancyOptimizer" for base in getattr(kind, "__mro__", ())):
+        raise InputError(
+            "ZeroRedundancyOptimizer keeps part of its state on each rank, where no checkpoint "
+            "reaches it. Use the optimizer inside it, with train.strategy=fsdp to shard its state."
+        )
+
+
 def _check_optimizer(optimizer: Optimizer) -> None:
+    _require_whole_state(type(optimizer))
     name = type(optimizer).__name__
     closure = inspect.signature(optimizer.step).parameters.get("closure")
     if closure and closure.default is inspect.Parameter.empty:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 add_each_ = torch._foreach_add_
 copy_each_ = torch._foreach_copy_
@@ -17,6 +17,7 @@ lerp_each_ = torch._foreach_lerp_
 multiply_each_ = torch._foreach_mul_
 zero_each_ = torch._foreach_zero_
 
+leaves = tree_leaves
 map_only = tree_map_only
 no_torch_function: Any = torch._C._disabled_torch_function_impl
 to_copy = torch.ops.aten._to_copy.default
@@ -38,6 +39,22 @@ def own_parameters(module: nn.Module) -> dict[str, Any]:
 def unsaved_buffer_names(module: nn.Module) -> set[str]:
     """The module's buffers that were registered with `persistent=False`."""
     return module._non_persistent_buffers_set
+
+
+def wiring(module: nn.Module) -> tuple[Any, ...]:
+    """What tells the module's hooks and children from other ones."""
+    hooks = module._forward_pre_hooks, module._forward_hooks, module._backward_hooks
+    return *map(tuple, hooks), tuple(module._modules.values()), vars(module).get("forward")
+
+
+def saved(node: Any, name: str, default: Any = None) -> Any:
+    """An argument that a node of the autograd graph has kept."""
+    return getattr(node, f"_saved_{name}", default)
+
+
+def shape_of_output(node: Any, number: int) -> tuple[int, ...]:
+    """The shape of a result of the operation that a node of the autograd graph stands for."""
+    return tuple(node._input_metadata[number].shape)
 
 
 def versions(tensors: Sequence[Tensor]) -> list[int]:

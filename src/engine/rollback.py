@@ -1,18 +1,16 @@
 """Takes back what a step's forward and backward passes did to the model."""
 
 import copy
-from typing import Any
 
 import torch
-from torch import Tensor
 
 from muster import dist
 from muster.errors import InputError
 
-from . import private
 from .guards.fingerprints import fingerprints
 from .guards.finite import local_part
 from .model import extra_states
+from .module_state import Snapshot
 from .state import TrainState
 from .step import Step
 
@@ -35,14 +33,10 @@ class Rollback:
     @torch.no_grad()
     def take(self, step: Step) -> None:
         """Notes the present state."""
-        modules = list(self.model.modules())
-        holders: list[dict[str, Any]] = [vars(module) for module in modules]
-        holders += [private.own_buffers(module) for module in modules]
-        holders += [group for optimizer in step.optimizers for group in optimizer.param_groups]
-        self.entries = [(holder, dict(holder)) for holder in holders]
-        tensors = {value for holder in holders for value in holder.values() if _is_state(value)}
-        tensors.update(self.parameters[name] for name in self.changing)
-        self.values = {tensor: local_part(tensor).clone() for tensor in tensors}
+        groups = [group for optimizer in step.optimizers for group in optimizer.param_groups]
+        self.snapshot = Snapshot(self.model, *groups)
+        changing = (self.parameters[name] for name in self.changing)
+        self.values = {parameter: local_part(parameter).clone() for parameter in changing}
         self.extra_states = copy.deepcopy(extra_states(self.model))
         is_watched = self.looks and (step.audited or step.number == self.first_step)
         self.fingerprints = fingerprints(self.parameters) if is_watched else {}
@@ -63,24 +57,12 @@ class Rollback:
         if self.surprises:
             raise InputError(
                 f"Step {step.number} is bad, and cannot be skipped, since its forward pass has "
-                f"changed {self.surprises[0]}. Make that change in the task's after_step(), or "
-                "set guards.passes=false to let it stand."
+                f"changed {self.surprises[0]}. Make that change in the task's after_step()."
             )
         for name, extra in self.extra_states.items():
             self.model.get_submodule(name).set_extra_state(extra)
-        for holder, entries in self.entries:
-            holder.clear()
-            holder.update(entries)
-        for tensor, value in self.values.items():
-            local = local_part(tensor)
-            if local.shape != value.shape:
-                tensor.data = value
-            elif not local.equal(value):  # An expanded tensor cannot be written.
-                local.copy_(value)
+        self.snapshot.restore()
+        for parameter, value in self.values.items():
+            local_part(parameter).copy_(value)
         for parameter in self.parameters.values():
             parameter.grad = None
-
-
-def _is_state(value: Any) -> bool:
-    """A tensor with a graph is an activation, which the next forward pass replaces."""
-    return isinstance(value, Tensor) and value.layout == torch.strided and value.grad_fn is None

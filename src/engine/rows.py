@@ -12,6 +12,7 @@ from muster import dist
 from muster.runs.folder import RunFolder
 
 from .guards.finite import MOST_OVERFLOWS, BadStep, NotFinite, is_finite
+from .guards.learning import TargetGuard
 from .loss import Loss
 from .precision import LossScaler
 from .step import Step, as_float
@@ -27,10 +28,14 @@ class Outcome:
     """What a step leaves to log."""
 
     step: Step
-    losses: dict[Loss, Tensor] = field(default_factory=dict)  # each phase's, and then its terms
+    losses: dict[Loss, Tensor] = field(default_factory=dict)  # each phase's count, loss and terms
     grad_norms: dict[Loss, Tensor | None] = field(default_factory=dict)
     lr: Any = None
     skipped: bool = False
+
+    def by_phase(self) -> dict[str, Tensor]:
+        """Each phase's loss, under its name."""
+        return {loss.phase.name: values[1] for loss, values in self.losses.items()}
 
 
 class Rows:
@@ -44,9 +49,10 @@ class Rows:
         self.guarded = guarded
         self.overflows = overflows
         self.scale = scaler.get_scale()
-        self.unread_losses: list[tuple[int, str, Tensor]] = []
+        self.unread_losses: list[tuple[int, Loss, Tensor]] = []
         self.unread_scales: list[tuple[int, Tensor]] = []
         self.renamed: set[str] = set()
+        self.targets = TargetGuard()
 
     def add(self, outcome: Outcome) -> None:
         """Keeps a step's losses, to look at with the next row."""
@@ -54,16 +60,21 @@ class Rows:
         if outcome.skipped:
             return
         for loss, values in outcome.losses.items():
-            self.unread_losses.append((number, loss.phase.name, values[0]))
+            self.unread_losses.append((number, loss, values[:2]))
         if self.scaler.is_enabled():
             self.unread_scales.append((number, self.scaler.current()))
 
     def check(self, latest: Outcome | None = None) -> None:
         """Raises if a step since the last check went wrong. Every rank must call it."""
-        for number, name, loss in _read(self.unread_losses):
-            if not math.isfinite(loss):
-                what = "loss" if name == "loss" else f"loss of {name}"
-                raise BadStep(f"The {what} is not finite ({loss})", number)
+        is_empty: dict[int, bool] = {}
+        for number, loss, (count, value) in _read(self.unread_losses):
+            if not math.isfinite(value):
+                what = "loss" if loss.phase.name == "loss" else f"loss of {loss.phase.name}"
+                raise BadStep(f"The {what} is not finite ({value})", number)
+            counts_nothing = bool(loss.counts) and count == value == 0
+            is_empty[number] = is_empty.get(number, True) and counts_nothing
+        for number, empty in is_empty.items():
+            self.targets.note(number, empty, is_last=bool(latest and number == latest.step.total))
         if latest and not latest.skipped and not self.scaler.is_enabled():
             self.check_gradient(latest)
         for number, scale in _read(self.unread_scales):
@@ -76,7 +87,7 @@ class Rows:
                     number,
                     self.run,
                     "Look for the cause with debug=anomaly, or start a new run with "
-                    "train.precision=bf16. To go on anyway, set guards.finite=false.",
+                    "train.precision=bf16.",
                 )
 
     def check_gradient(self, outcome: Outcome) -> None:
@@ -93,7 +104,7 @@ class Rows:
         columns: dict[str, Any] = {}
         terms = {}
         for loss, tensor in outcome.losses.items():
-            values = tensor.tolist()
+            values = tensor.tolist()[1:]
             columns[loss.phase.name] = values[0]
             terms[loss] = dict(zip(loss.terms or [], values[1:], strict=False))
         if outcome.lr is not None:
@@ -123,7 +134,7 @@ class Rows:
 
 
 def _read(unread: list[Any]) -> list[Any]:
-    """Empties a list of tuples that end in a tensor, and gives them with a number in its place."""
+    """Empties a list of tuples that end in a tensor, and gives them with its values in its place."""
     if not unread:
         return []
     numbers = torch.stack([entry[-1] for entry in unread]).tolist()

@@ -53,6 +53,7 @@ class Schedule:
     """Sets the optimizers' learning rates as the run goes on."""
 
     is_built_for_length = False  # whether its state holds for one length of the run only
+    on_plateau = False  # whether it follows the evaluations, and not the steps
 
     def step(self) -> None:
         """Moves on to the next step's learning rates."""
@@ -173,7 +174,8 @@ class TorchSchedule(Schedule):
                 scheduler.step(value)
 
     def state_dict(self) -> list[dict[str, Any]]:
-        return [scheduler.state_dict() for scheduler in self.schedulers]
+        watched = {"watches": self.metric} if self.on_plateau else {}
+        return [scheduler.state_dict() | watched for scheduler in self.schedulers]
 
     def load_state_dict(self, state: list[dict[str, Any]], planned_steps: int) -> None:
         if self.is_built_for_length and planned_steps != self.max_steps:
@@ -182,7 +184,11 @@ class TorchSchedule(Schedule):
                 "Restore the run's length, or branch off a longer run with fork=RUN."
             )
         for scheduler, saved in zip(self.schedulers, state, strict=True):
-            scheduler.load_state_dict(saved)
+            same_metric = saved.pop("watches", self.metric) == self.metric
+            same_mode = saved.get("mode") == getattr(scheduler, "mode", None)
+            # Under another objective the best score so far means nothing. The groups keep their rates.
+            if not self.on_plateau or (same_metric and same_mode):
+                scheduler.load_state_dict(saved)
 
 
 def cosine_lr_schedule(

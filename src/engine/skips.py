@@ -14,6 +14,7 @@ from muster.errors import InputError
 from .batches.sampler import Share
 from .batches.samples import Unreadable
 from .guards.finite import BadStep
+from .history import History
 from .rollback import Rollback
 from .rows import Outcome
 from .state import TrainState
@@ -41,8 +42,9 @@ class TooManyBadSamples(Exception):
 class SampleSkips:
     """Leaves unreadable samples out of their batches, up to `train.max_bad_samples`."""
 
-    def __init__(self, state: TrainState) -> None:
+    def __init__(self, state: TrainState, history: History) -> None:
         self.run = state.run
+        self.history = history
         self.source = state.source
         self.limit = state.cfg.max_bad_samples
         self.known: set[str] = set(state.saved.get("bad_samples", []))
@@ -84,7 +86,7 @@ class SampleSkips:
         if dist.is_main_process():
             line = {"step": number, "sample": name.number, "source": name.source, "file": name.file}
             line = {key: value for key, value in line.items() if value not in (None, "")}
-            self.run.append_skip(line | {"cause": sample.cause})
+            self.history.write(self.run.append_skip, line | {"cause": sample.cause})
             if name.label not in self.known:
                 log.warning(f"Step {number} leaves out sample {name}: {sample.cause}")
         self.known.add(name.label)
@@ -99,8 +101,9 @@ class StepSkips:
     Unless `train.max_bad_steps` or `train.spike_factor` is set, it does nothing.
     """
 
-    def __init__(self, state: TrainState) -> None:
+    def __init__(self, state: TrainState, history: History) -> None:
         self.run = state.run
+        self.history = history
         self.cfg = state.cfg
         self.scaler = state.scaler
         self.enabled = bool(self.cfg.max_bad_steps or self.cfg.spike_factor)
@@ -130,7 +133,7 @@ class StepSkips:
         norm: Any = next(iter(outcome.grad_norms.values()))
         whole_norm = norm.full_tensor() if hasattr(norm, "full_tensor") else norm
         # One read, for which the host waits until the device has the gradient.
-        loss_value, norm_value = torch.stack([losses[0], whole_norm.to(losses)]).tolist()
+        loss_value, norm_value = torch.stack([losses[1], whole_norm.to(losses)]).tolist()
         self.rollback.find_changing()
         fault = self.fault_of(loss_value, norm_value)
         if not fault:
@@ -146,7 +149,7 @@ class StepSkips:
             raise BadStep(fault, step.number, self.in_a_row + 1, is_spike)
         self.in_a_row += 1
         if dist.is_main_process():
-            self.run.append_skip({"step": step.number, "cause": fault})
+            self.history.write(self.run.append_skip, {"step": step.number, "cause": fault})
             log.warning(f"Step {step.number} is skipped. {fault}.")
         return True
 

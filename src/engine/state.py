@@ -88,6 +88,7 @@ class TrainState:
             saved = self.fork.saved
         if checkpoint:
             task.load_state_dict(saved["task"])
+        self.resumed_from = checkpoint.path if checkpoint and not self.fork else None
         self.saved = saved  # the loop's own state in that checkpoint; empty in a new run
         self.done: int = saved.get("step", 0)  # finished steps
         self.position: Any = None  # in a stream
@@ -172,13 +173,16 @@ class TrainState:
         task = self.task
         settings = self.settings
         seed_all(settings.seed, "optimizer", device=self.device)
-        self.optimizers = Optimizers(task, self.model, self.parameters, make.optimizer, self.cfg)
+        frozen_last = self.saved.get("frozen_groups_last", bool(self.saved))
+        self.optimizers = Optimizers(
+            task, self.model, self.parameters, make.optimizer, self.cfg, frozen_last
+        )
         self.scaler = LossScaler(self.cfg, self.device)
         self.losses = build_losses(
             task, self.optimizers.phases, self.parallel, self.scaler, settings.seed
         )
         self.pass_guard = PassGuard(self.parallel, defines(task, "gather_features"))
-        self.ema = Average(self.parameters, self.cfg.ema)
+        self.ema = Average(self.parameters, self.parallel.buffers, self.cfg.ema)
         optimizers = self.optimizers.all
         self.schedule: Schedule
         if make.scheduler:
@@ -219,6 +223,7 @@ class TrainState:
             **self.data_identity,
             "positions": self.position and dist.all_gather(self.position),
             "eval_modules": modules_in_eval_mode(self.model),
+            "frozen_groups_last": self.optimizers.frozen_last,
             "built_options": self.built_options,
             "task": self.task.state_dict(),
         }

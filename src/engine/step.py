@@ -18,6 +18,7 @@ class Step:
     total: int  # the run's length
     optimizers: list[Optimizer]
     save_media: Callable[[int, str, Any], None]
+    samples: int = 0  # in the global batch
     logged: bool = True  # whether the step gets a row in metrics.jsonl
     audited: bool = False  # whether the guards watch its forward passes
     phase: str = ""  # the name of the phase that `before_update` is called for

@@ -1,9 +1,11 @@
 """The training loop. `Trainer.train_step` is one optimizer step; if you need more, edit it."""
 
 import logging
+import signal
 import time
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import closing, suppress
+from functools import partial
 from itertools import repeat
 from typing import Any, NoReturn
 
@@ -12,7 +14,7 @@ import torch
 from muster import dist
 from muster.dist import signals
 from muster.dist.signals import Interrupted
-from muster.runs.folder import RunFolder
+from muster.runs.folder import RunFolder, limit_of
 
 from .batches.loading import load
 from .batches.sampler import Share
@@ -22,7 +24,10 @@ from .checkpoint.reading import published, step_of
 from .checkpoint.writing import Checkpointer
 from .config import TrainSettings
 from .failures import Failures
+from .guards.data import data_repeats
 from .guards.finite import BadStep, NotFinite
+from .guards.learning import NarrowWeightGuard
+from .guards.resume import LostState, ResumeGuard
 from .history import History
 from .meters import count_parameters
 from .optim import clip_gradients
@@ -35,6 +40,8 @@ from .stopping import StopCheck
 from .task import Metrics, Task, defines
 
 log = logging.getLogger(__name__)
+
+LONGEST_EXTRA_STEP = 30  # seconds that a run spends on a record when a time limit is near
 
 
 def due(step: int, every: int | None) -> bool:
@@ -55,24 +62,30 @@ class Trainer(TrainState):
     ) -> None:
         super().__init__(task, make, settings, run, device)
         saved = self.saved
+        main = dist.is_main_process()
         self.first_step = self.done + 1
         self.position = self.source.position if isinstance(self.source, Stream) else None
         # A step is saved before it is evaluated, so a checkpoint carries what is still due.
         self.row: Row | None = saved.get("row")
         self.evaluation_due: bool = saved.get("evaluating", False)
 
-        self.bad_samples = SampleSkips(self)
-        self.bad_steps = StepSkips(self)
-
-        # All checks have passed. A run that is refused has had nothing written to it.
-        if dist.is_main_process():
-            run.record_progress(self.done, self.max_steps)
-            if self.fork:
-                run.update(fork=self.fork.origin)
-        self.history = History(run, settings.objective, self.done, make.loggers)
+        origin = self.fork.origin if self.fork else None
+        origin = dist.broadcast_object(origin or run.result().get("fork") if main else None)
+        self.history = History(run, settings.objective, self.done, origin["step"] if origin else 0)
+        self.make_loggers = make.loggers
+        self.bad_samples = SampleSkips(self, self.history)
+        self.bad_steps = StepSkips(self, self.history)
         self.rows = Rows(
             run, self.scaler, self.losses[0], settings.guards.finite, saved.get("overflows", 0)
         )
+        self.rows.targets.load_state_dict(saved)
+        is_resumed = self.resumed_from is not None
+        self.narrow_weights = NarrowWeightGuard(
+            self.parameters.named, passed=self.optimizers.all if is_resumed else []
+        )
+        # The run's length reaches a step's loss through the hooks, or an earlier phase's rate.
+        length = self.max_steps if self.hooks.defined or len(self.losses) > 1 else None
+        self.proof = ResumeGuard(settings, device, length, self.resumed_from)
         self.checkpointer = Checkpointer(run, self.cfg, 0 if self.fork else self.done)
         self.failures = Failures(self, self.checkpointer)
         self.saved_at = time.monotonic()
@@ -87,7 +100,17 @@ class Trainer(TrainState):
             log.info(f"Continuing from step {self.done}")
         if (planned := saved.get("max_steps", self.max_steps)) != self.max_steps:
             log.info(f"The schedule is stretched from {planned} to {self.max_steps} steps")
+        if not self.proof.awaits_proof:
+            self.open_folder()
         self.progress = Progress("train", "step", self.done, self.max_steps)
+
+    def open_folder(self) -> None:
+        """Records this start. Until then nothing is written, so that a refusal changes nothing."""
+        if dist.is_main_process():
+            self.run.record_progress(self.first_step - 1, self.max_steps)
+            if self.fork:
+                self.run.update(fork=self.fork.origin)
+        self.history.open(self.make_loggers)
 
     # One step
 
@@ -96,7 +119,7 @@ class Trainer(TrainState):
         outcome = Outcome(step)
         self.hooks.before_step(self.parameters, step)
         if self.optimizers.admit_thawed():
-            self.ema.admit_thawed()
+            self.ema.sources()
             self.schedule.apply()
         self.bad_steps.begin(step)
 
@@ -125,6 +148,7 @@ class Trainer(TrainState):
             seed_all(self.settings.seed, loss.seed_name("update"), self.done, device=self.device)
             for optimizer in phase.optimizers:
                 self.scaler.step(optimizer)
+            self.narrow_weights.check(phase.optimizers)
 
         outcome.lr = self.optimizers.learning_rate()
         self.scaler.update()
@@ -147,13 +171,17 @@ class Trainer(TrainState):
             try:
                 with torch.autograd.set_detect_anomaly(cfg.detect_anomaly):
                     self.loop(batches)
-            except Interrupted:
+            except Interrupted as stop:
                 self.wind_up()
                 log.info(f"Saved step {self.done}")
+                self.record_next_step(batches, stop)
+                raise
+            except LostState:
                 raise
             except (TooManyBadSamples, BadStep) as error:
                 self.give_up(error)
             except Exception as error:
+                self.waive_proof()
                 self.failures.record(error)
                 self.parallel.explain(error)
                 raise
@@ -180,9 +208,11 @@ class Trainer(TrainState):
 
             dist.set_step(self.done, stepping=True)
             batch = self.bad_samples.readable_part(next(batches), number)
+            step.samples = batch.size
             self.watch.lap("data")
             with self.failures.naming_samples(batch, number):
                 outcome = self.train_step(batch, step)
+            self.prove_or_record(outcome)
             self.done = number
             self.position = batch.position
             self.evaluation_due = evaluation_due
@@ -215,6 +245,47 @@ class Trainer(TrainState):
     def make_step(self, number: int) -> Step:
         return Step(number, self.max_steps, self.optimizers.all, self.history.add_media)
 
+    # A resume proves itself
+
+    def prove_or_record(self, outcome: Outcome) -> None:
+        """Compares the first step of a resume with its record, or makes one after a save."""
+        if self.proof.awaits_proof:
+            repeats = partial(data_repeats, self.source, self.done)
+            self.proof.prove(outcome.step.number, outcome.by_phase(), repeats)
+            self.open_folder()
+        elif self.checkpointer.has_written(self.done):
+            self.checkpointer.then(self.proof.record, outcome.by_phase())
+
+    def waive_proof(self) -> None:
+        """For a start that ends before its first step does."""
+        if self.proof.awaits_proof:
+            self.proof.awaits_proof = False
+            self.open_folder()
+
+    def record_next_step(self, batches: Iterator[Share], stop: Interrupted) -> None:
+        """Takes the step after the last checkpoint, for the record. It spoils the trainer."""
+        steps = self.done - self.first_step + 1
+        if not self.settings.guards.resume or not steps or self.done == self.max_steps:
+            return
+        is_slow = self.watch.seconds["compute"] / steps > LONGEST_EXTRA_STEP
+        if self.parallel.any_rank(is_slow and stop.signal == signal.SIGUSR1):
+            return
+        # Whoever sent the signal may not wait for this step.
+        self.history.write(self.run.update, status="interrupted", cause=str(stop))
+        self.history.hold()
+        self.hooks.defined.discard("after_step")
+        # The next start will meet the same error. Among ranks, one that is not shared must be told.
+        with suppress(Exception if dist.get_world_size() == 1 else BadStep):
+            batch = next(batches)
+            if self.parallel.any_rank(bool(batch.unreadable)):
+                return
+            step = self.make_step(self.done + 1)
+            step.samples = batch.size
+            losses = self.train_step(batch, step).by_phase()
+            unevaluated = self.evaluation_due and self.evaluates
+            self.checkpointer.then(self.proof.record, losses, unevaluated)
+            self.checkpointer.wait()
+
     # When something goes wrong
 
     def check_steps(self, latest: Outcome | None = None) -> None:
@@ -229,6 +300,7 @@ class Trainer(TrainState):
 
     def give_up(self, fault: TooManyBadSamples | BadStep) -> NoReturn:
         """Ends the run over what every rank knows of. Saves the good steps, where that can be."""
+        self.waive_proof()
         is_between_steps = isinstance(fault, TooManyBadSamples) or (
             fault.in_a_row and not defines(self.task, "before_step")
         )
@@ -265,8 +337,8 @@ class Trainer(TrainState):
         """Scores the model, and lets the task look at it. Returns the columns for the row."""
         if not self.evaluates:
             return {}
-        if dist.is_main_process():
-            self.run.update(step=self.done)
+        self.history.write(self.run.update, step=self.done)
+        self.source.announce(self.done)  # The evaluation set may share a dataset with training.
         step = self.make_step(self.done)
         with self.model_to_evaluate() as model:
             metrics = self.evaluator.evaluate(model)
@@ -276,9 +348,9 @@ class Trainer(TrainState):
         if self.evaluator.sets:
             self.history.check_objective(metrics)
             self.schedule.after_evaluation(metrics)
-            log.info(f"eval step {self.done}  {describe(metrics)}")
-            if dist.is_main_process():
-                self.run.update(step=self.done, metrics=metrics)
+            facts = self.evaluator.facts
+            log.info(f"eval step {self.done}  {describe(metrics)}  {limit_of(facts)}".strip())
+            self.history.write(self.run.update, step=self.done, metrics=metrics, **facts)
         return row | {f"eval/{name}": value for name, value in metrics.items()}
 
     def keep_best(self, steps: list[int | None]) -> None:
@@ -289,7 +361,7 @@ class Trainer(TrainState):
         if best == self.done:
             self.save()
         self.best_step = best
-        self.checkpointer.mark_best(best)
+        self.history.write(self.checkpointer.mark_best, best)
 
     def out_of_patience(self) -> bool:
         if not self.cfg.patience or self.history.evaluations_since_best() < self.cfg.patience:
@@ -311,6 +383,7 @@ class Trainer(TrainState):
                 row=self.row,
                 evaluating=self.evaluation_due,
                 overflows=self.rows.overflows,
+                **self.rows.targets.state_dict(),
                 **self.bad_samples.state_dict(),
                 **self.bad_steps.state_dict(),
             )
@@ -322,6 +395,7 @@ class Trainer(TrainState):
 
     def wind_up(self) -> None:
         """Saves the present step, and waits until it is on the disk."""
+        self.waive_proof()
         self.save()
         self.checkpointer.wait()
         self.watch.lap("save")

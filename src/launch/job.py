@@ -10,13 +10,13 @@ from typing import Any
 
 import yaml
 
+from muster.runs import edits
 from muster.runs.files import RunError
 from muster.runs.folder import KILLED, RunFolder
 from muster.runs.owner import live_owner, refuse_if_owned
 from muster.runs.reuse import Defaults, holds_work, needs_running
 from muster.view.table import format_value, harmless
 
-from . import edits
 from .config import DistConfig
 
 # Exit statuses

@@ -18,11 +18,11 @@ from muster.dist import DistError, Identity, marks, signals, stacks
 from muster.dist.rollcall import exit_now, exit_soon, print_error
 from muster.dist.watchdog import Watchdog
 from muster.errors import InputError
-from muster.runs import inputs, provenance, reuse
+from muster.runs import edits, inputs, provenance, reuse
 from muster.runs.files import RunError, write_text
 from muster.runs.folder import KILLED, RunFolder, flatten
 
-from . import advice, edits, gpus, hung
+from . import advice, gpus, hung
 from .debugging import explain_quit
 from .imports import load
 from .job import BAD_INPUT, FAILED, INTERRUPTED, Job

@@ -1,5 +1,6 @@
 """Puts weights into a model."""
 
+import inspect
 import logging
 from collections.abc import Callable
 from typing import Any
@@ -9,10 +10,10 @@ from torch import nn
 
 from muster import dist
 from muster.engine.deferred import values_of, watching
+from muster.engine.module_state import set_attributes
 from muster.errors import InputError
 
 from . import foreign
-from .attributes import set_attributes
 from .weights import Weights
 
 log = logging.getLogger(__name__)
@@ -62,6 +63,8 @@ def _load(
     state = _with_tied_names(state, own)
 
     missing, unused = _load_what_fits(model, state, weights.source)
+    if weights.lacks_extra_state:
+        missing = [name for name in missing if not name.endswith("_extra_state")]
     if missing or unused:
         misfit = (
             f"{weights.source} does not fit the model: it lacks {len(missing)} tensors "
@@ -72,11 +75,11 @@ def _load(
         if dist.is_main_process():
             log.warning(f"{misfit} Those keep their initial values.")
 
-    for name, parameter in model.named_parameters():
-        if name in weights.parameters and weights.parameters[name].shape == parameter.shape:
-            parameter.detach().copy_(weights.parameters[name])
+    for name, tensor in [*model.named_parameters(), *model.named_buffers()]:
+        if name in weights.parameters and weights.parameters[name].shape == tensor.shape:
+            tensor.detach().copy_(_to_load(weights.parameters[name], tensor))
     if strict:
-        set_attributes(model, weights.attributes)
+        set_attributes(model, weights.attributes, weights.device)
 
 
 def _to_load(value: Any, place: Any) -> Any:
@@ -101,7 +104,7 @@ def _load_what_fits(
     given.clear()
     given.update(state)
     try:
-        outcome = model.load_state_dict(given, strict=False)
+        return _load_and_compare(model, given)
     except RuntimeError as error:
         # Only now can shapes be compared, since a hook may have resized a buffer.
         own = model.state_dict()
@@ -115,8 +118,19 @@ def _load_what_fits(
             raise InputError(f"The model cannot load {source}. {error}") from None
         missing, unused = _load_what_fits(model, fitting, source)
         return missing, [name for name in state if name not in fitting] + unused
-    if outcome is None:  # The model overrides the method, and returns nothing.
-        return [], []
-    # Release b868c15 left extra state out of its final weights.
-    missing = [name for name in outcome.missing_keys if not name.endswith("_extra_state")]
-    return missing, list(outcome.unexpected_keys)
+
+
+def _load_and_compare(model: nn.Module, state: dict[str, Any]) -> tuple[list[str], list[str]]:
+    """The missing and the unexpected keys, also from an override that returns nothing."""
+    signature = inspect.signature(model.load_state_dict)
+    options = {"strict": False} if len(signature.parameters) > 1 else {}
+    keys = dict.fromkeys(state)
+    outcomes = []  # torch's own method reports to this hook, however it is called.
+    hook = nn.Module.register_load_state_dict_post_hook(model, lambda _, one: outcomes.append(one))
+    with hook:
+        outcome = model.load_state_dict(state, **options)
+    for found in [outcome, *outcomes]:
+        if hasattr(found, "missing_keys"):
+            return list(found.missing_keys), list(found.unexpected_keys)
+    own = model.state_dict()
+    return [name for name in own if name not in keys], [name for name in keys if name not in own]

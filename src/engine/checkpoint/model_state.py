@@ -10,9 +10,9 @@ from muster.engine.config import GuardConfig
 from muster.engine.guards.fingerprints import fingerprints, joint_fingerprints
 from muster.engine.guards.finite import BUFFER_ADVICE, WEIGHT_ADVICE, is_finite
 from muster.engine.model import Parameters
+from muster.engine.module_state import Attributes
 from muster.runs.folder import RunFolder
 
-from .attributes import Attributes
 from .reading import Checkpoint, published
 from .saving import remove_weights, rename_weights, save_weights, stored_form
 from .weights import Weights
@@ -65,7 +65,7 @@ class ModelState:
             if id(parameter) in stored
             or (id(parameter) not in in_state and name not in start.parameters)
         }
-        self.unchanged = fingerprints(unchanged) if guards.frozen else dict.fromkeys(unchanged, "")
+        self.unchanged = fingerprints(unchanged)
         self.resized_earlier = start.resized
         buffers = dict(model.named_buffers())
         self.layouts = {name: (buffer.shape, buffer.dtype) for name, buffer in buffers.items()}
@@ -77,7 +77,7 @@ class ModelState:
         now = dict(self.model.named_parameters())
         still_frozen = self.unchanged.keys() & self.parameters.frozen.keys() & now.keys()
         self.unchanged = {name: old for name, old in self.unchanged.items() if name in still_frozen}
-        if not self.guards.frozen or not self.unchanged:
+        if not self.unchanged:
             return []
         # A version counter would miss `p.data.mul_()` and `p.data = ...`, so contents are compared.
         found = fingerprints({name: now[name] for name in self.unchanged})

@@ -6,6 +6,7 @@ import shutil
 import time
 import zlib
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -177,10 +178,11 @@ def newest(run: RunFolder, in_shards: bool) -> Checkpoint | None:
     """
     main = dist.is_main_process()
     for leftover in run.checkpoints.glob(".*") if main else []:
-        if leftover.is_dir() and not leftover.is_symlink():
-            shutil.rmtree(leftover)
-        else:
-            leftover.unlink()
+        with suppress(OSError):  # NFS keeps a file that is open somewhere, as .nfsXXXX.
+            if leftover.is_dir() and not leftover.is_symlink():
+                shutil.rmtree(leftover, ignore_errors=True)
+            else:
+                leftover.unlink()
     damaged: dict[Path, str] = {}
     for path in reversed(dist.broadcast_object(published(run) if main else None)):
         if damage := Checkpoint(path).joint_damage(in_shards):

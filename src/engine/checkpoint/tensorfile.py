@@ -1,7 +1,7 @@
 """Nested state as JSON plus safetensors, so that reading it runs no pickle."""
 
 import json
-from collections import Counter, deque
+from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,8 @@ from torch import Tensor
 from muster.engine.deferred import values_of
 from muster.errors import InputError
 
-CONTAINERS = {"tuple": tuple, "set": set, "frozenset": frozenset, "bytes": bytes}
+CONTAINERS = {"size": torch.Size, "tuple": tuple, "set": set, "frozenset": frozenset, "bytes": bytes}
+FACTORIES = {kind.__name__: kind for kind in (int, float, list, dict, set)}  # of a defaultdict
 
 
 def is_storable(value: Any) -> bool:
@@ -48,6 +49,10 @@ def encode(value: Any, keep: Callable[[str, Tensor], Any], key: str = "") -> Any
             return tagged("dtype", str(value).removeprefix("torch."))
         case Counter():
             return tagged("counter", dict(value))
+        case OrderedDict():
+            return tagged("ordered", dict(value))
+        case defaultdict(default_factory=type() as factory) if factory in FACTORIES.values():
+            return tagged("defaulting", [factory.__name__, dict(value)])
         case deque():
             return tagged("deque", [list(value), value.maxlen])
         case dict() if all(map(_is_plain, value)):
@@ -65,6 +70,22 @@ def encode(value: Any, keep: Callable[[str, Tensor], Any], key: str = "") -> Any
     )
 
 
+def require_exact_types(value: Any, owner: str) -> None:
+    """Raises for a value that `decode` would give back as its base class, as a named tuple."""
+    kinds = dict, Counter, OrderedDict, list, deque, str, int, float, bool, *CONTAINERS.values()
+    is_exact = type(value) in kinds or isinstance(value, np.generic)
+    if type(value) is defaultdict:
+        is_exact = value.default_factory in FACTORIES.values()
+    if isinstance(value, kinds) and not is_exact:
+        raise InputError(
+            f"A {type(value).__name__} in {owner} would not come back from a checkpoint as it is. "
+            "Keep a plain dict, list or tuple there."
+        )
+    if isinstance(value, dict | list | tuple | deque):
+        for item in value.values() if isinstance(value, dict) else value:
+            require_exact_types(item, owner)
+
+
 def _is_plain(name: object) -> bool:
     """Any other key could pass for a tag, or give two tensors one path."""
     return isinstance(name, str) and "/" not in name and not name.startswith("__")
@@ -76,6 +97,8 @@ _BUILDERS: dict[str, Callable[[Any], Any]] = {
     "__array__": Tensor.numpy,
     "__dtype__": lambda name: getattr(torch, name),
     "__counter__": Counter,
+    "__ordered__": OrderedDict,
+    "__defaulting__": lambda parts: defaultdict(FACTORIES[parts[0]], parts[1]),
     "__deque__": lambda parts: deque(*parts),
     "__items__": dict,
     **{f"__{tag}__": kind for tag, kind in CONTAINERS.items()},

@@ -26,6 +26,10 @@ from .sharing import share
 from .streaming import version_of
 from .tensorfile import beside, decode, from_bytes
 
+CPU = torch.device("cpu")
+# Older files hold these flags of transformers' models, without the hooks and layers they stand for.
+SET_UP_FLAGS = ("_output_capturing_hooks_installed", "attention_type")
+
 
 @dataclass
 class Weights:
@@ -37,6 +41,13 @@ class Weights:
     attributes: dict[str, Any] = field(default_factory=dict)  # that the state dict lacks
     resized: list[str] = field(default_factory=list)  # buffers that training made or resized
     frozen: dict[str, str | None] = field(default_factory=dict)  # stored once; its fingerprint
+    lacks_extra_state: bool = False  # as the first final weights do
+    device: torch.device = CPU  # on which the model will run
+
+    def __post_init__(self) -> None:
+        for values in self.attributes.values():
+            for flag in SET_UP_FLAGS:
+                values.pop(flag, None)
 
 
 def read_weights(path: str | Path, verify: bool, device: torch.device, in_shards: bool) -> Weights:
@@ -77,6 +88,7 @@ def _open_together(
         if verify and not in_shards:
             _verify_frozen(weights, fingerprints)
     weights = share(weights, device, in_shards)
+    weights.device = device
     if verify and in_shards:
         _verify_frozen(weights, joint_fingerprints)
     return weights
@@ -134,7 +146,8 @@ def _read_file(path: Path) -> Weights:
             for place, state in found.items()
         }
         weights = Weights(str(path), _version(path), entries)
-        # Release b868c15 kept the task's state like this.
+        # The first final weights have the task's state like this.
+        weights.lacks_extra_state = "muster.task" in header
         task = json.loads(header.get("muster.task", "null"))
         weights.task = decode(task, lambda kept: torch.tensor(kept[0], dtype=vars(torch)[kept[1]]))
         return weights
@@ -213,5 +226,5 @@ def _verify_frozen(weights: Weights, fingerprint: Callable[..., dict[str, str]])
     if changed := [name for name in found if found[name] != expected[name]]:
         raise InputError(
             f"{changed[0]} in {_frozen_file(Path(weights.source))} is not what the run stored: the "
-            "file was replaced or damaged. Restore it. To go on anyway, set guards.frozen=false."
+            "file was replaced or damaged. Restore it from a copy of the run."
         )

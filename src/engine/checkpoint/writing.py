@@ -1,11 +1,15 @@
 """Checkpoints: staged in memory, written in the background, and published by one rename."""
 
+import bisect
 import json
+import secrets
 import shutil
 import time
 import zlib
-from collections.abc import Mapping
+from collections import deque
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +22,7 @@ from muster.engine.guards.finite import NotFinite, is_finite
 from muster.runs.files import RunError, replacing, sync, write_json, writing
 from muster.runs.folder import RunFolder
 
-from .reading import FORMAT, published
+from .reading import FORMAT, published, step_of
 from .streaming import write_tensors
 from .tensorfile import encode
 
@@ -32,7 +36,12 @@ class Checkpointer:
         self.run = run
         self.keep = cfg.keep_checkpoints
         self.saved_step = saved_step
+        self.first_step = saved_step
         self.interim = False  # of the save that is under way
+        # Kept here, since listing the folder for each save would grow with their number.
+        paths = published(run) if dist.is_main_process() else []
+        self.interims = {path for path in paths if (path / INTERIM).exists()}
+        self.regular = deque(path for path in paths if path not in self.interims)
         self.rank = dist.get_rank()
         self.shards = dist.get_world_size() if cfg.strategy == "fsdp" else 1
         self.staged: dict[str, Tensor] = {}
@@ -67,6 +76,17 @@ class Checkpointer:
 
         stored = {"shards": self.shards, "state": encode(state, stage)}
         self.pending.append(self.thread.submit(self._write, step, stored, finite, copies))
+
+    def has_written(self, step: int) -> bool:
+        """Whether this start has saved that step, and no later one."""
+        return self.first_step < step == self.saved_step
+
+    def then(self, add_to: Callable[..., None], *arguments: Any) -> None:
+        """On rank 0, calls `add_to(the latest checkpoint, *arguments)` once that is written."""
+        if self.rank == 0:
+            watched = dist.watched("writing a checkpoint")(add_to)
+            path = self._path(self.saved_step)
+            self.pending.append(self.thread.submit(watched, path, *arguments))
 
     def mark_best(self, step: int) -> None:
         """Points `checkpoints/best` at that step's checkpoint, once it is written."""
@@ -135,6 +155,10 @@ class Checkpointer:
         self.run.check_claim()
         draft.rename(self._path(step))
         sync(self.run.checkpoints)
+        if self.interim:
+            self.interims.add(self._path(step))
+        else:
+            self.regular.append(self._path(step))
         self._prune()
 
     @dist.watched("writing a checkpoint")
@@ -146,15 +170,21 @@ class Checkpointer:
             _remove(best)
         with replacing(best) as link:
             link.symlink_to(self._path(step).name)
-        (self._path(step) / INTERIM).unlink(missing_ok=True)
+        if self._path(step) in self.interims:
+            (self._path(step) / INTERIM).unlink(missing_ok=True)
+            self.interims.remove(self._path(step))
+            bisect.insort(self.regular, self._path(step), key=step_of)
         self._prune()
 
     def _prune(self) -> None:
         best = (self.run.checkpoints / "best").resolve().name
-        paths = published(self.run)
-        regular = [path for path in paths if not (path / INTERIM).exists()]
-        for path in paths[:-1]:
-            if path not in regular[-self.keep :] and path.name != best:
+        surplus = [self.regular.popleft() for _ in range(len(self.regular) - self.keep)]
+        self.regular.extendleft(path for path in surplus if path.name == best)
+        newest = max([*self.interims, *islice(reversed(self.regular), 1)], key=step_of)
+        outdated = {path for path in self.interims if path != newest and path.name != best}
+        self.interims -= outdated
+        for path in [*surplus, *outdated]:
+            if path.name != best and path.exists():
                 _remove(path)
 
 
@@ -169,8 +199,8 @@ def is_sharded(key: str, tensor: Any) -> bool:
 
 def _remove(checkpoint: Path) -> None:
     """It is renamed first, so that a kill leaves no half of one."""
-    hidden = checkpoint.rename(checkpoint.with_name(f".old_{checkpoint.name}"))
-    shutil.rmtree(hidden, ignore_errors=True)
+    hidden = checkpoint.rename(checkpoint.with_name(f".old_{secrets.token_hex(4)}"))
+    shutil.rmtree(hidden, ignore_errors=True)  # NFS keeps a file that is open somewhere.
 
 
 def _appears(file: Path) -> bool:

@@ -14,7 +14,7 @@ WEIGHT_ADVICE = (
 )
 BUFFER_ADVICE = (
     "Look for a sample with huge values, which a running statistic never forgets. If the buffer "
-    "is meant to be infinite, set guards.finite=false."
+    "is meant to be infinite, as a mask is, build it so in the module's constructor."
 )
 # Each skipped step halves the scale, so after this many the gradient itself is at fault.
 MOST_OVERFLOWS = 30

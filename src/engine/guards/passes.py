@@ -11,7 +11,7 @@ from typing import Any
 
 from muster import dist
 from muster.engine.batches.sampler import Share
-from muster.engine.checkpoint.attributes import Attributes, Changes, set_attributes
+from muster.engine.module_state import Attributes, Changes, set_attributes
 from muster.engine.model import extra_states
 from muster.engine.parallel.base import Parallel
 from muster.engine.step import Step
@@ -37,7 +37,7 @@ class PassGuard:
         is_short = batch.size < parallel.cfg.batch_size
         leaves_idle = is_short and not parallel.split(batch.size, parallel.world_size - 1)
         with ExitStack() as contexts:
-            if leaves_idle and parallel.guards.passes:
+            if leaves_idle:
                 contexts.enter_context(self.catching_up(idle=not batch.micro_batches))
             if step.audited and self.passes_matter(batch):
                 contexts.enter_context(self.refusing_changes())
@@ -80,13 +80,18 @@ class PassGuard:
             raise InputError(
                 f"Each forward pass changes {changed[0]}, so the result would depend on how the "
                 "batch is split into micro-batches and ranks. Change it once a step, in the task's "
-                "before_step() or after_step(). To go on anyway, set guards.passes=false."
+                "before_step() or after_step()."
             )
 
     def warn_of_attributes(self, changes: Changes) -> None:
         """Only a warning, since a module may count its calls or keep its last output harmlessly."""
+        if self.parallel.cfg.exact:  # Each lane starts from the same attributes.
+            return
         names = [
-            f"{module}.{key}".removeprefix(".") for module in changes for key in changes[module]
+            f"{module}.{key}".removeprefix(".")
+            for module, values in changes.items()
+            for key, value in values.items()
+            if isinstance(value, int | float)
         ]
         if names and not self.warned and dist.is_main_process():
             log.warning(
@@ -122,4 +127,4 @@ class PassGuard:
                 parameter.detach().copy_(values[name])
         for name, state in extra.items():
             self.model.get_submodule(name).set_extra_state(state)
-        set_attributes(self.model, new_attributes)
+        set_attributes(self.model, new_attributes, self.parallel.device)

@@ -49,7 +49,7 @@ def require_same_state(model_state: dict[str, Any], optimizer_state: dict[str, A
         if ranks := [rank for rank, same in enumerate(dist.all_gather(agrees)) if not same]:
             raise InputError(
                 f"{path} on {name_ranks(ranks)} differs from rank 0's. "
-                f"{causes.get(path, OPTIMIZER_CAUSE)} To go on anyway, set guards.weights=false."
+                f"{causes.get(path, OPTIMIZER_CAUSE)}"
             )
         if isinstance(value, Tensor):
             value.detach().copy_(reference)

@@ -114,7 +114,7 @@ class Parallel:
         raise NotImplementedError
 
     def finish(self) -> Tensor:
-        """Divides the gradient by the global count. Returns the loss and its terms, divided too."""
+        """Divides the gradient by the global count. Returns that, and the divided sums."""
         raise NotImplementedError
 
     def explain(self, error: Exception) -> None:
@@ -131,19 +131,17 @@ class Parallel:
     ) -> Tensor:
         """Leaves the global batch's gradient in `.grad`. Every rank must call it.
 
-        Returns the loss and then its terms. A parameter that no sample used has no gradient.
+        Returns the count, the loss and its terms. A parameter that no sample used has no gradient.
         """
         for parameter in self.parameters.trained.values():
             parameter.grad = None
         self.audited = step.audited
-        self.refusal = None
-        if self.is_ragged(batch.size):
-            self.refusal = InputError(COLLECTIVE_IN_LOSS.format(size=batch.size))
+        self.refusal = self.refusal_of_collectives(batch.size)
         self.begin(parameters)
         loss(batch, step)
         if self.audited and not self.cfg.exact:  # Exact mode compares its lanes.
             outcomes = [self.buffers.fingerprints()] if batch.micro_batches else []
-            self.buffers.warn_of_losses(outcomes)
+            self.buffers.require_same(outcomes)
         return self.finish()
 
     def split(self, size: int, rank: int | None = None) -> list[range]:
@@ -155,6 +153,10 @@ class Parallel:
         if rank >= ranks:
             return []
         return split_to_fit(split_evenly(range(size), ranks)[rank], self.cfg.micro_batch_size)
+
+    def refusal_of_collectives(self, size: int) -> Exception | None:
+        """The error for a loss that calls a collective, unless it may in a batch of `size`."""
+        return InputError(COLLECTIVE_IN_LOSS.format(size=size)) if self.is_ragged(size) else None
 
     def is_ragged(self, size: int) -> bool:
         """Whether some ranks run more forward passes than others on a batch of `size`."""

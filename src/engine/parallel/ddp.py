@@ -95,10 +95,12 @@ class DataParallel(Parallel):
         self.buffers.broadcast()
         self.watch.lap("wait")
         self.buckets.drop_unused(self.used)
-        count = divisor(self.buckets.sums[0])
+        sums = self.buckets.sums.clone()
+        count = divisor(sums[0])
         for flat in self.buckets.flats:
             flat.div_(count)
-        return self.buckets.sums[1:].clone()
+        sums[1:] = self.buckets.sums[1:]
+        return sums
 
 
 class Overlap:

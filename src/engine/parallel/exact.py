@@ -17,12 +17,21 @@ from torch import Tensor, nn
 from muster import dist
 from muster.engine import private
 from muster.engine.batches.sampler import MicroBatch, Share, split_evenly, split_to_fit
+from muster.engine.module_state import Snapshot
+from muster.errors import InputError
 
 from .base import Forward
 from .buckets import Buckets
 from .ddp import DataParallel
 
 log = logging.getLogger(__name__)
+
+COLLECTIVE_IN_LOSS = (
+    "The task's loss calls a collective of torch.distributed, such as all_reduce, whose result "
+    "follows the number of ranks, so train.exact cannot hold. Take the call out, and return the "
+    "summed loss with its count, which Muster sums over the ranks. For several counts, use "
+    "gather_features(). Or set train.exact=false."
+)
 
 
 def subtrees(node: range, owned: range) -> list[range]:
@@ -78,22 +87,27 @@ class Exact(DataParallel):
         lanes = self.own_lanes(size, self.rank if rank is None else rank)
         return [part for lane in lanes for part in lane]
 
+    def refusal_of_collectives(self, size: int) -> Exception | None:
+        return InputError(COLLECTIVE_IN_LOSS) if self.world_size > 1 else None
+
     def each_lane(self, batch: Share) -> Iterator[list[MicroBatch]]:
-        """This rank's lanes. Each starts from the same buffers, and the first one's are kept."""
+        """This rank's lanes. Each starts from the same module state, and the first's is kept."""
         remaining = iter(batch.micro_batches)
-        before = self.buffers.copy()
-        kept = before
+        lanes = self.own_lanes(batch.size, self.rank)
+        before = Snapshot(self.model) if len(lanes) > 1 else None
+        kept = None
         outcomes = []
-        for lane in self.own_lanes(batch.size, self.rank):
-            self.buffers.set(before)
+        for number, lane in enumerate(lanes):
+            if before and number:
+                kept = kept or Snapshot(self.model)
+                before.restore()
             yield [next(remaining) for _ in lane]
-            if kept is before:
-                kept = self.buffers.copy()
             if self.audited:
                 outcomes.append(self.buffers.fingerprints())
-        self.buffers.set(kept)
+        if kept:
+            kept.restore()
         if self.audited:
-            self.buffers.warn_of_losses(outcomes)
+            self.buffers.require_same(outcomes)
 
     def visit(self, function: Callable[[MicroBatch], None], batch: Share) -> None:
         for lane in self.each_lane(batch):

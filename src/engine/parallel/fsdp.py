@@ -1,6 +1,7 @@
 """Fully sharded training: each rank holds a slice of the weights, gradients and optimizer."""
 
 import copy
+import dis
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -18,11 +19,12 @@ from muster.engine import private
 from muster.engine.batches.sampler import Share
 from muster.engine.deferred import Deferred, own_rows, read, realize, tags
 from muster.engine.model import extra_states
+from muster.engine.module_state import Attributes, set_attributes
 from muster.errors import InputError
 
 from .base import SUMS, Forward, Parallel, add_sums, divisor
 from .gathering import Gatherer
-from .shards import Places, independent, mend_sharded_tensors, places_of, replace
+from .shards import Places, has_rows, independent, mend_sharded_tensors, places_of, replace
 from .units import USE_DDP, Unit
 
 T = TypeVar("T")
@@ -37,15 +39,15 @@ class Sharded(Parallel):
     def prepare(self) -> None:
         _require_shardable(self.model)
         mend_sharded_tensors()
-        for tensor in [*self.model.buffers(), *(p for p in self.model.parameters() if not p.ndim)]:
+        # A scalar, such as a learned temperature, has no rows. Every rank keeps all of it.
+        self.scalars = [p for p in self.model.parameters() if not has_rows(p)]
+        for tensor in [*self.model.buffers(), *self.scalars]:
             realize(tensor)
         self.outline = _outline_of(self.model)
         given_tags = {name: tags(parameter) for name, parameter in self.model.named_parameters()}
         places = {getattr(*own[0]): own for own in places_of(self.model).values()}
         places = {tensor: own for tensor, own in places.items() if isinstance(tensor, Deferred)}
 
-        # A scalar, such as a learned temperature, has no rows. Every rank keeps all of it.
-        self.scalars = [parameter for parameter in self.model.parameters() if parameter.ndim == 0]
         for scalar in self.scalars:
             scalar.data = scalar.data.to(self.device)
         mesh = init_device_mesh(self.device.type, (self.world_size,))
@@ -65,6 +67,7 @@ class Sharded(Parallel):
             root.set_reduce_scatter_unused_params(True)
         for name, parameter in self.model.named_parameters():  # Tags, as for weight decay
             vars(parameter).update(given_tags[name])
+        self.attributes = Attributes(self.model, {})
 
     def read_own_rows(self, deferred: Tensor, places: Places) -> None:
         """Replaces a deferred parameter by one of which only the rows that FSDP keeps are set."""
@@ -140,18 +143,20 @@ class Sharded(Parallel):
         count = divisor(self.sums[0])
         if gradients:  # FSDP has averaged them over the ranks.
             private.multiply_each_(gradients, self.world_size / count)
-        return self.sums[1:] / count
+        self.sums[1:] /= count
+        return self.sums
 
     def explain(self, error: Exception) -> None:
+        if not _comes_from_torch(error):
+            return
         cause = str(error).strip().partition("\n")[0].partition(". ")[0]
-        if not isinstance(error, InputError) and TORCHS_COMPLAINTS.search(cause):
+        if TORCHS_COMPLAINTS.search(cause):
             raise InputError(
                 "FSDP cannot do what the task or the optimizer asks. A parameter is whole only in "
                 "its block's forward(), its gradient must be dense, and the loss may run no "
                 f"backward pass of its own. torch says: {cause:.200}. Use train.strategy=ddp."
             ) from error
-        is_torchs = type(error) is RuntimeError
-        if is_torchs and self.cfg.precision == "bf16" and MIXED_TYPES.search(cause):
+        if self.cfg.precision == "bf16" and MIXED_TYPES.search(cause):
             raise InputError(
                 "Under FSDP with bf16 the weights are bf16 in a forward pass, also where autocast "
                 f"does not act. torch says: {cause:.200}. Cast the weight or the input there, or "
@@ -177,17 +182,25 @@ class Sharded(Parallel):
     def empty_copy(self) -> nn.Module:
         """It has the model's present buffers and attributes, and parameters on the meta device."""
         model = _outline_of(self.outline)
+        twins = dict(model.named_modules())
         for name, module in self.model.named_modules():
-            twin = model.get_submodule(name)
-            for key, buffer in private.own_buffers(module).items():
-                private.own_buffers(twin)[key] = buffer
-            for key, value in vars(module).items():
-                is_plain = value is None or type(value) in (bool, int, float, str, Tensor)
-                if is_plain and not key.startswith(("_is_fsdp", "_fsdp")):
-                    vars(twin)[key] = value
+            if name in twins:
+                twins[name].training = module.training
+                private.own_buffers(twins[name]).update(private.own_buffers(module))
+        set_attributes(model, self.attributes.changes(), self.device)
         for name, state in extra_states(self.model).items():
             model.get_submodule(name).set_extra_state(copy.deepcopy(state))
         return model
+
+
+def _comes_from_torch(error: Exception) -> bool:
+    """Whether torch's Python raised it, or a compiled function did, and no other `raise`."""
+    trace: Any = error.__traceback__
+    while trace.tb_next:
+        trace = trace.tb_next
+    frame = trace.tb_frame
+    is_statement = dis.opname[frame.f_code.co_code[trace.tb_lasti]] == "RAISE_VARARGS"
+    return not is_statement or frame.f_globals.get("__name__", "").startswith("torch.")
 
 
 def _require_shardable(model: nn.Module) -> None:

@@ -15,7 +15,7 @@ from muster import dist
 from muster.engine import private
 from muster.engine.deferred import Source, cut, defer, realize, source_of, tags
 
-from .shards import gathered, has_rows_of, independent, places_of, replace, shard_of
+from .shards import gathered, has_rows, has_rows_of, independent, places_of, replace, shard_of
 
 NOTHING = -1
 # The error shows this name if other ranks make another call, as when score() runs the model.
@@ -39,7 +39,7 @@ class Gatherer:
 
         names = {parameter: name for name, parameter in model.named_parameters()}
         for module in independent(blocks, model):
-            own = {p: names.pop(p) for p in module.parameters() if p in names and p.ndim}
+            own = {p: names.pop(p) for p in module.parameters() if p in names and has_rows(p)}
             block = Block(self, list(own.values()))
             for inner in module.modules():  # A model may call a block's parts, and not the block.
                 if own.keys() & set(inner.parameters()):

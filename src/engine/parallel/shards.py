@@ -18,9 +18,14 @@ from muster.engine.deferred import own_rows, read
 Places = list[tuple[nn.Module, str]]  # where a model has one parameter; several if it is tied
 
 
+def has_rows(tensor: Tensor) -> bool:
+    """A scalar has none, nor has a tensor of no elements. Every rank keeps all of such a one."""
+    return bool(tensor.ndim and tensor.numel())
+
+
 def shard_of(tensor: Tensor, device: torch.device) -> Tensor:
-    """Reads this rank's rows of a whole or deferred tensor. A scalar has none, and stays whole."""
-    if not tensor.ndim:
+    """Reads this rank's rows of a whole or deferred tensor."""
+    if not has_rows(tensor):
         return read(tensor).to(device)
     rows = read(tensor, own_rows(len(tensor)))
     rows = rows.to(device, copy=True, memory_format=torch.contiguous_format)

@@ -11,10 +11,9 @@ from muster.dist import DistError
 from muster.engine import private
 from muster.errors import InputError
 
-from .shards import has_rows_of
+from .shards import has_rows, has_rows_of
 
 USE_DDP = "Or use train.strategy=ddp."
-GUARD_OFF = "To go on anyway, set guards.passes=false."
 
 
 class Unit:
@@ -29,7 +28,7 @@ class Unit:
         self.places = []  # of the parameters that no inner unit has taken
         types = set()
         for path, parameter in module.named_parameters():
-            if parameter.ndim and not isinstance(parameter, DTensor):
+            if has_rows(parameter) and not isinstance(parameter, DTensor):
                 owner, _, attribute = path.rpartition(".")
                 self.places.append((module.get_submodule(owner), attribute, path))
                 types |= {parameter.dtype} if parameter.requires_grad else set()
@@ -61,8 +60,7 @@ class Unit:
         except DistError as error:
             raise InputError(
                 f"Under FSDP all ranks must call the same blocks in the same order. {error}. "
-                f"Leave a block that samples may skip out of the task's blocks(). {USE_DDP} "
-                f"{GUARD_OFF}"
+                f"Leave a block that samples may skip out of the task's blocks(). {USE_DDP}"
             ) from None
 
     @torch.compiler.disable
@@ -93,5 +91,5 @@ class Unit:
                 raise InputError(
                     f"A forward pass of {self.name} changed {self.places[number][2]}. Under FSDP "
                     "that reaches only a copy, and is lost. Change it in the task's "
-                    f"after_step(model, step). {USE_DDP} {GUARD_OFF}"
+                    f"after_step(model, step). {USE_DDP}"
                 )

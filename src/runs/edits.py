@@ -5,7 +5,7 @@ import os
 import sys
 from pathlib import Path
 
-from muster.runs import provenance
+from . import provenance
 
 # Of Muster's own modules, only these are a task's code.
 TASK_CODE = ("muster.tasks", "muster.data", "muster.metrics")
@@ -32,8 +32,13 @@ def imported_code(paths: list[str]) -> dict[str, str]:
 def edited_files(folder: Path, paths: list[str]) -> list[Path]:
     """The files that differ from those that the run last worked with."""
     recorded = [start["code"] for start in provenance.starts(folder) if "code" in start]
+    return differing(recorded[-1], paths) if recorded else []
+
+
+def differing(hashes: dict[str, str], paths: list[str]) -> list[Path]:
+    """The files that have changed since `imported_code` gave these hashes."""
     edited = []
-    for key, digest in recorded[-1].items() if recorded else ():
+    for key, digest in hashes.items():
         file = Path(key) if os.path.isabs(key) else _find(key, paths)
         if file and file.is_file() and _hash(file) != digest:
             edited.append(file)
