@@ -3,6 +3,9 @@ defaults:
   - _self_
   - dist: auto
   - model: null # each task names its own
+  - optim: null # A task's file may choose these three, for train.py.
+  - schedule: null
+  - logger: null
   - task: digits
   - optional stored: run # the config of the run that checkpoint= names
   - experiment: null

@@ -142,6 +142,8 @@ def offer_stored_config(command: str, overrides: Iterable[str]) -> None:
     if run := source_run(command, given):
         stored = run.config()
         is_resumed = source_key(command, given) == "resume"
+        if command == "evaluate":  # It kept the evaluations during training short.
+            stored.get("eval", {}).pop("limit", None)
         dropped = {*INPUT_KEYS, *given}  # A group that is named replaces the stored one whole.
         dropped -= {"fork"} if is_resumed else set()  # It may have ended before its first save.
         dropped |= {"data", "objective", "eval"} if "task" in given else set()

@@ -15,12 +15,13 @@ from muster import dist
 from muster.engine import Metrics, Prediction, Step, Task
 from muster.engine.batches.sampler import Share
 from muster.engine.batches.streams import Stream
+from muster.engine.digests import digest
 from muster.engine.guards.fingerprints import leaves
 from muster.engine.parallel.exact import Exact
 from muster.engine.rows import Outcome, Row
 from muster.engine.train import Trainer
 
-from .contents import attribute_digests, digest, model_digests, own_generators, sketch_gradients
+from .contents import attribute_digests, model_digests, own_generators, sketch_gradients
 from .trial import Trace, Trial
 
 PAUSE_SECONDS = 0.05

@@ -13,6 +13,7 @@ from .group import get_default_group, get_dist_info, get_rank, get_world_size
 from .hub import name_ranks
 from .identity import DistError
 from .marks import long_work, waiting
+from .torch_private import raise_if_refused
 
 T = TypeVar("T")
 K = TypeVar("K")
@@ -33,6 +34,7 @@ def meet(call: str, problem: str = "", numbers: Sequence[float] = ()) -> list[fl
         if problem:
             raise DistError(f"{call}: {problem}")
         return list(numbers)
+    raise_if_refused()
     name = call.partition("(")[0]
     digest = zlib.crc32(call.encode())
     first = numbers[:_SLOTS]

@@ -3,10 +3,13 @@
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch.distributed as td
 from torch._C import _distributed_c10d as c10d
+
+_refusal = threading.local()
 
 
 def collective_counter(group: Any) -> Callable[[], int]:
@@ -16,21 +19,30 @@ def collective_counter(group: Any) -> Callable[[], int]:
 
 @contextmanager
 def refusing_collectives(error: Exception) -> Iterator[None]:
-    """Makes this thread's calls of torch.distributed on tensors raise `error`, and send nothing."""
+    """Makes this thread's collectives raise `error`, and send nothing."""
     module: Any = td.distributed_c10d
-    check = module._check_single_tensor
-    thread = threading.current_thread()
-
-    def refuse(*arguments: object) -> None:
-        if threading.current_thread() is thread:
-            raise error
-        check(*arguments)
-
-    module._check_single_tensor = refuse
+    # Each of torch's collectives calls one of these before it sends.
+    originals = {name: getattr(module, name) for name in ("_check_single_tensor", "BarrierOptions")}
+    for name, original in originals.items():
+        setattr(module, name, partial(_unless_refused, original))
+    _refusal.error = error
     try:
         yield
     finally:
-        module._check_single_tensor = check
+        _refusal.error = None
+        for name, original in originals.items():
+            setattr(module, name, original)
+
+
+def raise_if_refused() -> None:
+    """Raises inside `refusing_collectives`."""
+    if error := getattr(_refusal, "error", None):
+        raise error
+
+
+def _unless_refused(function: Callable[..., Any], *arguments: object) -> Any:
+    raise_if_refused()
+    return function(*arguments)
 
 
 def abort_process_groups() -> None:

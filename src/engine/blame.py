@@ -12,10 +12,10 @@ from muster import dist
 from .batches.plans import Draw, read
 from .batches.sampler import MicroBatch, Sampler, split_evenly
 from .batches.samples import Name, Unreadable, list_samples
-from .module_state import Snapshot
 from .global_loss import GlobalLoss
 from .guards.finite import BadStep, NotFinite, is_finite, local_part
 from .loss import Loss
+from .module_state import Snapshot
 from .skips import roomy_limit
 from .state import TrainState
 from .step import Step

@@ -104,5 +104,3 @@ def _keeps_statistics(module: nn.Module) -> bool:
 
 def _layout(buffer: Tensor | None) -> tuple[torch.Size, torch.dtype] | None:
     return None if buffer is None else (buffer.shape, buffer.dtype)
-
-

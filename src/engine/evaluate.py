@@ -2,10 +2,10 @@
 
 import logging
 import math
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import closing, nullcontext
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import closing, nullcontext, suppress
 from functools import partial
-from itertools import islice
+from itertools import islice, takewhile
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -20,33 +20,39 @@ from muster.runs.folder import RunFolder
 from muster.runs.journal import Encoded, Journal
 
 from .batches.loading import load
-from .batches.samples import read_samples
-from .batches.seeds import seed_all
-from .batches.streams import as_shards, length_of, read_shard
+from .batches.seeds import generator_states, seed_all
+from .batches.streams import length_of
 from .batches.transfer import to_device
 from .building import materialize
 from .checkpoint.loading import load_weights
 from .checkpoint.weights import read_weights
-from .config import EvalConfig, EvalSettings, Settings
+from .config import EvalSettings, Settings
+from .digests import digest
 from .guards.data import check_evaluation_data
+from .guards.tallies import TallyGuard
 from .model import build_model
 from .parallel import in_shards
 from .precision import autocast
-from .predictions import FILE, Collector, decode, write_predictions
+from .predictions import FILE, Collector, decode, read_predictions, write_predictions
 from .progress import LINE_SECONDS, Progress
-from .task import Metrics, Prediction, Shards, Task
+from .task import Metrics, Prediction, Task
+from .units import Batch, Units
 
 if TYPE_CHECKING:
     from .parallel.gathering import Gatherer
 
 log = logging.getLogger(__name__)
 
-Batches = Iterable[tuple[int, Any]]  # each with its number of samples
-
 COLLECTIVE_IN_PREDICT = (
     "The task's predict() calls a collective of torch.distributed, such as all_reduce, but each "
     "rank takes its own number of batches. Take the call out, as by giving the model no labels, "
     "and add up over the samples in score(). Or use one rank: dist=single."
+)
+COLLECTIVE_IN_SCORE = (
+    "The task's score() or export() calls a collective of torch.distributed, as compute() of "
+    "torchmetrics does, but only rank 0 runs them. They get every rank's predictions, so compute "
+    "the metrics from those alone. For torchmetrics, make the metric inside score(), with "
+    "sync_on_compute=False."
 )
 
 
@@ -69,6 +75,8 @@ def evaluate(
     evaluator = Evaluator(task, settings, run, device)
     if not evaluator.sets:
         raise InputError(f"{type(task).__name__} has nothing to evaluate. Give it an eval_data().")
+    if dist.broadcast_object(run.is_up_for_review) and evaluator.confirms_result(settings):
+        return {}
     if settings.predictions:
         return evaluator.score_file(Path(settings.predictions).expanduser())
 
@@ -88,45 +96,10 @@ def evaluate(
         materialize(model)
         model.to(device)
     model.eval()
-    return evaluator.evaluate(model, keep_as=version)
-
-
-class Units:
-    """An evaluation set in units of work, which are batches, or a stream's shards."""
-
-    def __init__(self, task: Task, data: Any, cfg: EvalConfig, seed: int) -> None:
-        self.task = task
-        self.data = data
-        self.cfg = cfg
-        self.seed = seed
-        self.shards = as_shards(data)
-        self.length = length_of(data)  # in samples, or for a stream in shards
-        if self.shards:
-            self.name = "shard"
-            self.count = self.length
-        else:
-            self.name = "batch"
-            self.length = min(self.length, cfg.limit or self.length)
-            self.count = math.ceil(self.length / cfg.batch_size)
-
-    def fetch(self, unit: int) -> Batches:
-        """A shard is read only as its batches are asked for."""
-        if self.shards:
-            return self.batches_of(self.shards, unit)
-        start = unit * self.cfg.batch_size
-        indices = range(start, min(start + self.cfg.batch_size, self.length))
-        samples = read_samples(self.data, indices, self.seed, "eval")
-        return [(len(samples), self.task.collate(samples))]
-
-    def batches_of(self, data: Shards, shard: int) -> Iterator[tuple[int, Any]]:
-        def decoded(number: int, record: Any) -> Any:
-            seed_all(self.seed, "decode", shard, number)
-            return data.decode(record)
-
-        records = islice(read_shard(data, shard, self.seed, "eval"), self.cfg.limit)
-        samples = (decoded(number, record) for number, record in records)
-        while batch := list(islice(samples, self.cfg.batch_size)):
-            yield len(batch), self.task.collate(batch)
+    metrics = evaluator.evaluate(model, keep_as=version)
+    if dist.is_main_process():
+        run.update(**evaluator.facts)
+    return metrics
 
 
 class Evaluator:
@@ -143,7 +116,11 @@ class Evaluator:
         self.guards = settings.guards
         self.gatherer: Gatherer | None = None  # while the model to evaluate is in shards
         seed_all(self.seed, "eval data")
+        before = generator_states()
         data = task.eval_data()
+        self.drew = generator_states() != before
+        self.is_random = False  # whether `collate` or `predict` has drawn on this rank
+        self.facts: dict[str, Any] = {}  # about the latest evaluation, for result.json
         named = data if isinstance(data, dict) else {"": data}
         self.sets: dict[str, Any] = {name: one for name, one in named.items() if one is not None}
 
@@ -164,28 +141,88 @@ class Evaluator:
         """
         metrics: Metrics = {}
         journals = []
+        self.facts = {"limited_to": None, "data": {}}
         self.serve_other_ranks()  # The model's eval() may have read weights.
         for name, data in self.sets.items():
-            folder = self.run.path / "eval" / name if name else self.run.path
+            folder = self.folder_of(name)
             journal = Journal(folder if keep_as and self.main else None, keep_as, self.keep_arrays)
             journals.append(journal)
-            predictions = self.predict(model, data, journal, brief=not keep_as)
-            scores = self.score(predictions, data, folder, write=bool(keep_as))
-            metrics |= {f"{name}/{key}" if name else key: value for key, value in scores.items()}
+            units = Units(self.task, data, self.cfg, self.seed, digests=bool(keep_as))
+            done = self.predict(model, units, journal, brief=not keep_as)
+            if keep_as:
+                self.facts["data"][name] = digest([done[unit].digest for unit in sorted(done)])
+            predictions = self.in_order(done) if self.main else []
+            if len(predictions) == self.cfg.limit and (units.shards or len(data) > units.length):
+                self.facts["limited_to"] = self.cfg.limit
+            metrics |= _named(name, self.score(predictions, data, folder, write=bool(keep_as)))
             del predictions  # so that two sets are never in memory together
         for journal in journals:
             journal.discard()
+        self.facts["random_predictions"] = any(dist.all_gather(self.is_random))
         return metrics
 
+    def folder_of(self, name: str) -> Path:
+        """Where that evaluation set's files go."""
+        return self.run.path / "eval" / name if name else self.run.path
+
+    def confirms_result(self, settings: EvalSettings) -> bool:
+        """Whether the data still gives the stored result. Every rank must call it.
+
+        It takes no model. The samples are read again, and the stored predictions are scored again.
+        """
+        stored = dist.broadcast_object(self.run.result() if self.main else None)
+        metrics: Metrics = {}
+        for name, data in self.sets.items():
+            if not settings.predictions:
+                units = Units(self.task, data, self.cfg, self.seed, digests=True)
+                digests = self.digests(units, range(units.count))
+                if digest(list(digests.values())) != stored.get("data", {}).get(name):
+                    break
+            # Whatever goes wrong here will go wrong again, in the evaluation that follows.
+            with suppress(Exception):
+                if self.main:
+                    predictions = read_predictions(self.folder_of(name))
+                    metrics |= _named(name, self.score_alone(predictions, data, None))
+        else:
+            if dist.broadcast_object(metrics == stored["metrics"]):
+                return True
+        log.info("The evaluation data may have changed since this result, so it is made again.")
+        return False
+
+    def digests(self, units: Units, which: Sequence[int]) -> dict[int, str]:
+        """What is in each of these units now. Every rank must call it."""
+        rank, world_size = dist.get_dist_info()
+        mine = which[rank::world_size]
+        with (
+            dist.long_work("reading the evaluation set"),
+            closing(load(units.digest_of, mine, units.workers, self.device)) as loaded,
+        ):
+            own = dict(zip(mine, takewhile(lambda _: not signals.received, loaded), strict=False))
+        _stop_if_interrupted(unfinished=len(own) < len(mine))
+        return dict(sorted(item for part in dist.all_gather(own) for item in part.items()))
+
+    def take_up(self, units: Units, journal: Journal) -> dict[int, Encoded]:
+        """On rank 0, the units that an earlier start has finished. Every rank must call it."""
+        done = journal.open(units.length) if self.main else {}
+        finished = dist.broadcast_object(sorted(done))
+        digests = self.digests(units, finished) if finished else {}
+        if any(done[unit].digest not in ("", digests[unit]) for unit in done):
+            log.warning("The data has changed, so evaluation starts again.")
+            done.clear()
+        for unit in done:
+            done[unit] = done[unit]._replace(digest=digests[unit])
+        if done:
+            log.info(f"Continuing after {len(done)} finished batches")
+        return done
+
     def predict(
-        self, model: nn.Module, data: Any, journal: Journal, brief: bool
-    ) -> list[Prediction]:
-        """Every sample's prediction, in order, on rank 0. Every rank must call it.
+        self, model: nn.Module, units: Units, journal: Journal, brief: bool
+    ) -> dict[int, Encoded]:
+        """On rank 0, each unit's predictions. Every rank must call it.
 
         `brief` is for an evaluation during training, whose progress is not the run's.
         """
-        units = Units(self.task, data, self.cfg, self.seed)
-        done = journal.open(units.length) if self.main else {}
+        done = self.take_up(units, journal)
         todo = dist.broadcast_object([unit for unit in range(units.count) if unit not in done])
         progress = Progress("eval", units.name, units.count - len(todo), units.count, brief)
         records_progress = self.main and not brief
@@ -198,12 +235,15 @@ class Evaluator:
             if records_progress and self.run.seconds_since_tick() > LINE_SECONDS:
                 self.run.tick(len(done))
 
+        tallies = TallyGuard(self.task)
         with closing(progress):
             self.share_out(model, units, todo, keep)
         if records_progress:
             self.run.tick(len(done))
         _stop_if_interrupted(unfinished=self.main and len(done) < units.count)
-        return self.in_order(done) if self.main else []
+        if dist.get_world_size() > 1 or len(todo) < units.count:
+            tallies.check()
+        return done
 
     def share_out(
         self, model: nn.Module, units: Units, todo: list[int], keep: Callable[[Any], None]
@@ -214,8 +254,7 @@ class Evaluator:
         """
         fetch = partial(_fetch, units, todo)  # A loader worker that is spawned must unpickle it.
         queue = dist.WorkQueue(len(todo), keep)
-        workers = 0 if units.shards else self.cfg.workers
-        with closing(load(fetch, queue, workers, self.device)) as loaded:
+        with closing(load(fetch, queue, units.workers, self.device)) as loaded:
             for unit, batches in loaded:
                 dist.advance(f"{units.name} {unit}")
                 predictions = self.predict_unit(model, unit, batches)
@@ -232,23 +271,27 @@ class Evaluator:
             self.gatherer.finish()
 
     @torch.no_grad()
-    def predict_unit(self, model: nn.Module, unit: int, batches: Batches) -> Encoded | None:
+    def predict_unit(self, model: nn.Module, unit: int, batches: Iterable[Batch]) -> Encoded | None:
         """None if a signal came first."""
         predictions = Collector(self.keep_arrays)
         is_shared_out = dist.get_world_size() > 1 and not self.gatherer  # That has collectives.
         refusal = InputError(COLLECTIVE_IN_PREDICT)
-        for size, batch in batches:
+        digests = []
+        for size, batch, content, is_random in batches:
             if signals.received:
                 return None
             seed_all(self.seed, "predict", unit, len(predictions), device=self.device)
+            before = generator_states(self.device)
             guard = refusing_collectives(refusal) if is_shared_out else nullcontext()
             with guard, autocast(self.cfg.precision, self.device):
                 made = self.task.predict(model, to_device(batch, self.device))
             if len(made) != size or not all(isinstance(one, dict) for one in made):
                 raise InputError(f"predict() must give one dict for each of {size} samples.")
             predictions.extend(made)
+            digests.append(content)
+            self.is_random |= is_random or generator_states(self.device) != before
             dist.advance()
-        return predictions.finish()
+        return predictions.finish()._replace(digest=digest(digests))
 
     def in_order(self, done: dict[int, Encoded]) -> list[Prediction]:
         """The units' predictions as one list, each with an `id`. It empties `done`."""
@@ -269,6 +312,7 @@ class Evaluator:
                 raise InputError(f"{path} does not exist. Give predictions= a file or a folder.")
             with dist.long_work("reading predictions"):
                 predictions = self.task.read_predictions(path, data)
+            self.run.on_progress()
         in_place = path.resolve() == (self.run.path / FILE).resolve()
         return self.score(predictions, data, self.run.path, write=not in_place)
 
@@ -279,14 +323,26 @@ class Evaluator:
                 if write:
                     write_predictions(folder, predictions, self.keep_arrays)
                 folder.mkdir(parents=True, exist_ok=True)
-                seed_all(self.seed, "score", device=self.device)
-                self.task.export(predictions, data, folder)
-                for name, value in self.task.score(predictions, data).items():
-                    metrics[name] = _as_metric(name, value)
+                metrics = self.score_alone(predictions, data, folder)
         return dist.broadcast_object(metrics)
 
+    def score_alone(self, predictions: list[Prediction], data: Any, folder: Path | None) -> Metrics:
+        """Rank 0's part of scoring. With a `folder`, the task exports to it first."""
+        seed_all(self.seed, "score", device=self.device)
+        refusal = refusing_collectives(RuntimeError(COLLECTIVE_IN_SCORE))
+        with dist.long_work("scoring"), refusal if dist.get_world_size() > 1 else nullcontext():
+            if folder:
+                self.task.export(predictions, data, folder)
+            scores = self.task.score(predictions, data)
+        return {name: _as_metric(name, value) for name, value in scores.items()}
 
-def _fetch(units: Units, todo: list[int], place: int) -> tuple[int, Batches]:
+
+def _named(name: str, scores: Metrics) -> Metrics:
+    """The scores of the evaluation set `name`, as result.json names them."""
+    return {f"{name}/{key}" if name else key: value for key, value in scores.items()}
+
+
+def _fetch(units: Units, todo: list[int], place: int) -> tuple[int, Iterable[Batch]]:
     return todo[place], units.fetch(todo[place])
 
 

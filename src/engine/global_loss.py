@@ -20,8 +20,8 @@ from torch import Tensor
 from muster.errors import InputError
 
 from .batches.sampler import MicroBatch, Share
-from .module_state import Snapshot
 from .loss import Loss
+from .module_state import Snapshot
 from .parallel.base import Output, Parallel
 from .parallel.gather import Features, RowGatherer
 from .precision import LossScaler, widened

@@ -17,9 +17,9 @@ from muster.errors import InputError
 
 from . import private
 from .batches.seeds import seed_all
-from .module_state import Snapshot
 from .building import construct
 from .deferred import read, source_of
+from .module_state import Snapshot
 from .task import Task
 
 

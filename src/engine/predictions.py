@@ -44,6 +44,8 @@ class Encoder:
         is_numeric = type(value) is np.ndarray and value.dtype.kind in "biufc"
         if self.arrays is not None and is_numeric and value.ndim:
             return self._store("numpy", value.dtype.str, value, np.ascontiguousarray(value))
+        if isinstance(value, bytes) and value.isascii():  # as the counts of pycocotools' masks
+            return value.decode()
         if hasattr(value, "tolist"):
             return value.tolist()
         kind = type(value).__name__

@@ -16,7 +16,7 @@ from muster.runs.loggers import Loggers
 from .average import Average
 from .batches.identity import identify, require_unchanged
 from .batches.sampler import Sampler
-from .batches.seeds import seed_all
+from .batches.seeds import generator_states, seed_all
 from .batches.streams import Stream, as_shards
 from .building import materialize
 from .checkpoint.loading import load_weights
@@ -29,8 +29,9 @@ from .config import TrainSettings
 from .evaluate import Evaluator
 from .fork import Fork, group_options
 from .global_loss import build_losses
-from .guards.data import check_training_data
+from .guards.data import HookGuard, check_training_data
 from .guards.passes import PassGuard
+from .guards.splits import require_one_split
 from .guards.weights import require_same_state, require_same_terms
 from .hooks import Hooks
 from .model import (
@@ -110,7 +111,9 @@ class TrainState:
         with dist.main_first():
             self.task.download()
         seed_all(self.settings.seed, "data")
+        before = generator_states()
         data = self.task.train_data()
+        drew = generator_states() != before
         self.data_identity = identify(data, saved)
         dist.require_same("dataset length", {"training set": self.data_identity["length"]})
         if self.fork:
@@ -120,6 +123,8 @@ class TrainState:
         self.task.check(data)
         self.evaluator = Evaluator(self.task, self.settings, self.run, self.device)
         self.evaluator.check()
+        if self.settings.guards.data:
+            require_one_split(self.task, data, self.evaluator.sets, drew and self.evaluator.drew)
         return data
 
     def build_model(
@@ -164,9 +169,12 @@ class TrainState:
             keyed = self.data_identity["keyed_order"]
             self.source = Sampler(self.task, data, cfg, seed, split, keyed)
         self.max_steps = self.source.max_steps
-        if self.settings.guards.data:
-            done = 0 if cfg.overfit else self.done
+        done = 0 if cfg.overfit else self.done
+        guarded = self.settings.guards.data
+        if guarded:
+            self.source.announce(done + 1)
             check_training_data(self.task, data, self.source, done, seed, cfg.workers)
+        self.hook_guard = HookGuard(self.source, done, guarded and bool(self.hooks.defined))
 
     def build_optimizers(self, make: Makers) -> None:
         """Builds the phases with their losses and optimizers, and what goes with those."""
@@ -212,6 +220,7 @@ class TrainState:
 
     def state_dict(self, **loop: Any) -> dict[str, Any]:
         """All that a checkpoint holds, with the loop's own state. The guards check it first."""
+        self.hook_guard.check(self.done)
         model = self.model_state.state_dict()
         optimizers = self.optimizers.state_dict()
         require_same_terms({loss.phase.name: loss.terms for loss in self.losses})

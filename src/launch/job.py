@@ -12,7 +12,7 @@ import yaml
 
 from muster.runs import edits
 from muster.runs.files import RunError
-from muster.runs.folder import KILLED, RunFolder
+from muster.runs.folder import KILLED, RunFolder, limit_of
 from muster.runs.owner import live_owner, refuse_if_owned
 from muster.runs.reuse import Defaults, holds_work, needs_running
 from muster.view.table import format_value, harmless
@@ -94,10 +94,13 @@ class Job:
         return self.dist.way(os.environ) == "submit" and (self.dist.dry_run or not self.dist.wait)
 
     def needs_running(self) -> bool:
-        """Like `has_work_left`, but also raises if a live run has the folder."""
+        """Whether ranks must start. Raises if the folder holds another job, or a live one.
+
+        Only a rank can tell whether an evaluation's data is still the same.
+        """
         refuse_if_owned(Path(self.folder))
         self.found = self.run.result()
-        return self.has_work_left()
+        return self.has_work_left() or self.command == "evaluate"
 
     def has_work_left(self) -> bool:
         """False if the folder has this job's result. Raises if it holds another job's."""
@@ -126,10 +129,13 @@ class Job:
 
     def summary(self, outcome: str) -> str:
         """Two lines for the terminal: `outcome` with the metrics, and the folder."""
-        metrics = self.run.result().get("metrics", {})
+        result = self.run.result()
+        metrics = result.get("metrics", {})
         words = [f"{name} {format_value(value)}" for name, value in metrics.items()]
         if len(words) > METRICS_SHOWN:
             words[METRICS_SHOWN:] = [f"and {len(words) - METRICS_SHOWN} more in result.json"]
+        if limit := limit_of(result):
+            words.append(f"({limit})")
         return "\n".join(
             map(harmless, ["  ".join([outcome, *words]), f"Run folder: {self.folder}"])
         )

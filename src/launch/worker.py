@@ -154,7 +154,8 @@ class Worker:
         if self.job.needs_running():
             self.run.claim()
             # Another run may have come and gone since the first look.
-            if self.job.has_work_left():
+            self.run.is_up_for_review = not self.job.has_work_left()
+            if not self.run.is_up_for_review or self.job.command == "evaluate":
                 return True
             self.run.release()
         self.job.report_completed()
@@ -221,7 +222,9 @@ class Worker:
         try:
             metrics = work(self.job.config, self.run, device)
         except signals.Interrupted as stop:
-            if self.main:
+            if self.run.is_up_for_review and not self.start_is_recorded:
+                self.run.release()
+            elif self.main:
                 self.close(status="interrupted", cause=str(stop))
                 if stop.signal == signal.SIGUSR1 and (self.run.path / "slurm").is_dir():
                     (self.run.path / "slurm" / "requeue").touch()  # job.sh looks for it
@@ -229,7 +232,10 @@ class Worker:
                 log.info(f"Interrupted: {stop}. Continue with {key}={self.job.folder}")
             return INTERRUPTED
         dist.barrier()
-        if self.main:
+        if self.run.is_up_for_review and not self.start_is_recorded:
+            self.run.release()
+            self.job.report_completed()
+        elif self.main:
             self.close(status="completed", metrics=metrics)
             log.info(self.job.summary("Completed"))
         return 0

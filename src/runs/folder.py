@@ -36,6 +36,12 @@ def check_format(stored: Mapping[str, Any], path: Path, known: int = FORMAT) -> 
         )
 
 
+def limit_of(result: Mapping[str, Any]) -> str:
+    """What marks a score that `eval.limit` has cut short; empty for a whole one."""
+    limit = result.get("limited_to")
+    return f"on the first {limit:,} samples only" if limit else ""
+
+
 class RunFolder:
     """Anyone may read. Only rank 0 writes, after `claim`."""
 
@@ -48,6 +54,7 @@ class RunFolder:
         self.metrics = self.path / "metrics.jsonl"
         self.skipped = self.path / "skipped.jsonl"
         self.on_progress: Callable[[], None] = lambda: None  # see `record_progress`
+        self.is_up_for_review = False  # It has the result, unless the data has changed since.
         self._claim: Claim | None = None
         self._ticked = 0, time.monotonic()
         self._updating = threading.Lock()  # The roll call's thread records failures.

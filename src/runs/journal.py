@@ -22,12 +22,14 @@ class Encoded(NamedTuple):
 
     text: str  # a JSON list
     arrays: bytearray  # the bytes that it refers to, if any
+    digest: str = ""  # of the samples; an older journal has none
 
 
 class Journal:
-    """A header line, then `[batch number, its predictions]` in order of arrival.
+    """A header line, then a line for each batch in order of arrival.
 
-    A batch's arrays go to a second file, and its line gains their offset, size and checksum.
+    That is `[number, predictions, offset, size, checksum, digest of the samples]`. The three in the
+    middle describe the batch's arrays, which go to a second file.
     With no folder it lives in memory only.
     """
 
@@ -43,9 +45,11 @@ class Journal:
         """Each finished batch's predictions. `add` keeps this dict up to date."""
         if not self.folder:
             return self.done
-        header = {"format": 2 if self.keep_arrays else 1, "weights": self.weights, "length": length}
+        subject = {"weights": self.weights, "length": length}
+        header = {"format": 3, **subject, "arrays": self.keep_arrays}
+        older = {"format": 2 if self.keep_arrays else 1, **subject}
         lines = read_lines(self.folder / NAME)
-        continuing = lines[:1] == [header]
+        continuing = lines[:1] in ([header], [older])
         if lines and not continuing:
             log.warning("The weights or the data have changed, so evaluation starts again.")
         for name in (NAME, ARRAYS_NAME) if self.keep_arrays else (NAME,):
@@ -55,7 +59,6 @@ class Journal:
         if continuing:
             for line in lines[1:]:
                 self._recover(*line)
-            log.info(f"Continuing after {len(self.done)} finished batches")
         first_line = "" if continuing else json.dumps(header)  # A kill may have left half a line.
         self._append(NAME, f"{first_line}\n".encode())
         return self.done
@@ -64,12 +67,10 @@ class Journal:
         self.done[number] = predictions
         if not self.files:
             return
-        text, arrays = predictions
-        line = f"{number}, {text}"
-        if arrays:
-            offset = self._append(ARRAYS_NAME, arrays)
-            line += f", {offset}, {len(arrays)}, {zlib.crc32(arrays)}"
-        self._append(NAME, f"[{line}]\n".encode())
+        text, arrays, digest = predictions
+        offset = self._append(ARRAYS_NAME, arrays) if arrays else 0
+        line = f'[{number}, {text}, {offset}, {len(arrays)}, {zlib.crc32(arrays)}, "{digest}"]\n'
+        self._append(NAME, line.encode())
         if time.monotonic() - self.synced > SYNC_SECONDS:
             for file in self.files.values():
                 with writing(Path(file.name)):
@@ -82,7 +83,13 @@ class Journal:
             Path(file.name).unlink(missing_ok=True)
 
     def _recover(
-        self, number: int, predictions: Any, offset: int = 0, size: int = 0, checksum: int = 0
+        self,
+        number: int,
+        predictions: Any,
+        offset: int = 0,
+        size: int = 0,
+        checksum: int = 0,
+        digest: str = "",
     ) -> None:
         """Takes up a line, unless a power cut kept the line and lost its arrays."""
         arrays = bytearray()
@@ -90,7 +97,7 @@ class Journal:
             self.files[ARRAYS_NAME].seek(offset)
             arrays = bytearray(self.files[ARRAYS_NAME].read(size))
         if (len(arrays), zlib.crc32(arrays)) == (size, checksum):
-            self.done[number] = Encoded(json.dumps(predictions), arrays)
+            self.done[number] = Encoded(json.dumps(predictions), arrays, digest)
 
     def _append(self, name: str, content: bytes | bytearray) -> int:
         """Returns where `content` starts."""

@@ -70,12 +70,14 @@ class Defaults:
         return {*self.shared, *self.of_options} if named == self.options else set(self.shared)
 
 
-def fixed_keys(config: Config) -> dict[str, Any]:
+def fixed_keys(config: Config, random_predictions: bool = False) -> dict[str, Any]:
     """The part of a config that decides the result, apart from the run's length."""
     train = config.get("train") or {}
     free = FREE | LENGTH
     if train:
         free |= FREE_IN_TRAINING
+    if random_predictions:  # Each batch has its own seed.
+        free -= {"eval.batch_size"}
     if not train.get("exact"):
         free |= FREE_UNLESS_EXACT
     if not train.get("patience"):
@@ -106,8 +108,9 @@ def _lengths(stored: Config, result: Config, config: Config) -> tuple[str, Any, 
 def require_same_result(run: RunFolder, config: Config, defaults: Defaults) -> bool:
     """Raises unless `config` continues the run. Returns whether it makes the run longer."""
     stored = run.config()
-    old = fixed_keys(stored)
-    new = fixed_keys(config)
+    random_predictions = run.result().get("random_predictions", False)
+    old = fixed_keys(stored, random_predictions)
+    new = fixed_keys(config, random_predictions)
     at_default = defaults.keys_for(provenance.overrides(run.path))
     changes = [
         (key, old.get(key, UNSET), new.get(key, UNSET))
@@ -153,6 +156,14 @@ def _is_outdated(run: RunFolder, command: str, config: Config) -> bool:
     return run.config().get("objective") != config.get("objective")  # It picks checkpoints/best.
 
 
+def _refuse_to_start_over(run: RunFolder) -> None:
+    raise RunError(
+        f"{run.path} has a result, but no checkpoint to "
+        "continue from, so training would start over and replace its result. Put its checkpoints "
+        f"back, or begin a new run from its weights with train.init_from={run.path}"
+    )
+
+
 def needs_running(run: RunFolder, command: str, config: Config, defaults: Defaults) -> bool:
     """False if the folder has this job's result. Raises if running there would spoil another's."""
     if run.path.exists() and not run.path.is_dir():
@@ -171,7 +182,10 @@ def needs_running(run: RunFolder, command: str, config: Config, defaults: Defaul
     if holds_work(run):
         longer = require_same_result(run, config, defaults)
         completed = result.get("status") == "completed"
-        return longer or not completed or _is_outdated(run, command, config)
+        is_due = longer or not completed or _is_outdated(run, command, config)
+        if is_due and command == "train" and not any(run.checkpoints.glob("step_*")):
+            _refuse_to_start_over(run)
+        return is_due
     if config.get("resume"):
         source = RunFolder(config["resume"])
         if not source.config():

@@ -1,9 +1,13 @@
 """From indices to batches, in this process or in loader workers."""
 
+import fcntl
 import gc
+import os
 import sys
 from collections.abc import Callable, Generator, Iterable
+from contextlib import suppress
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -72,3 +76,18 @@ def _start_worker(progress: Any, worker: int) -> None:
     gc.enable()
     # The engine divides the work. A dataset that took only "its worker's" part would lose the rest.
     private.hide_worker_info()
+    _reopen_files()
+
+
+def _reopen_files() -> None:
+    """Gives a forked worker its own offset in each file that was open for reading."""
+    for path in Path("/proc/self/fd").glob("*"):
+        descriptor = int(path.name)
+        with suppress(OSError):  # The listing's own descriptor is closed by now.
+            flags = fcntl.fcntl(descriptor, fcntl.F_GETFL)
+            if descriptor <= 2 or flags & (os.O_WRONLY | os.O_APPEND) or not path.is_file():
+                continue
+            own = os.open(path, flags & ~os.O_NOFOLLOW & ~os.O_TMPFILE)
+            os.lseek(own, os.lseek(descriptor, 0, os.SEEK_CUR), os.SEEK_SET)
+            os.dup2(own, descriptor, os.get_inheritable(descriptor))
+            os.close(own)

@@ -9,6 +9,7 @@ from muster.data.mixture import Mixture
 from muster.engine.config import TrainConfig
 from muster.engine.task import Task
 
+from .contents import listeners
 from .plans import Draw, Epochs, Mix, read
 from .samples import Name, Unreadable, list_samples
 
@@ -54,12 +55,18 @@ class Sampler:
         self.task = task
         self.cfg = cfg
         self.split = split
+        self.listeners = listeners(data, "set_step")
         self.plan: Mix | Epochs
         if isinstance(data, Mixture):
             self.plan = Mix(data, cfg, seed)
         else:
             self.plan = Epochs(data, cfg, seed, keyed)
         self.max_steps = self.plan.max_steps
+
+    def announce(self, number: int) -> None:
+        """Tells the dataset, in this process, which step it is read for."""
+        for set_step in self.listeners:
+            set_step(number)
 
     def draws(self, done: int) -> list[Draw]:
         """The global batch of the step after `done` finished ones."""
@@ -69,12 +76,14 @@ class Sampler:
         """For each sample of that global batch: what follows "sample" in messages, and a reader."""
 
         def read_one(draw: Draw) -> Any:
+            self.announce(done + 1)
             return read([draw])[0]
 
         return [(draw.name.label, partial(read_one, draw)) for draw in self.plan.batch(done)]
 
     def fetch(self, done: int, left_out: Collection[int] = ()) -> Share:
         """This rank's share of the step after `done` finished ones, less the rows `left_out`."""
+        self.announce(done + 1)
         draws = self.plan.batch(done)
         places: Sequence[int] = range(len(draws))
         if left_out:

@@ -32,3 +32,12 @@ def seed_all(*key: object, device: torch.device | None = None) -> None:
     random.seed(seed)
     np.random.seed(seed >> 32)
     seed_torch(seed, device)
+
+
+def generator_states(device: torch.device | None = None) -> tuple[object, ...]:
+    """Equal before and after some code only if that drew nothing from what `seed_all` seeds."""
+    _, words, place, *_ = np.random.get_state()
+    states = [torch.get_rng_state()]
+    if device and device.type != "cpu":
+        states.append(torch.get_device_module(device).get_rng_state(device))
+    return random.getstate(), words[0], place, *(state.numpy().tobytes() for state in states)

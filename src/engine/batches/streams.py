@@ -14,6 +14,7 @@ from muster.engine.config import TrainConfig
 from muster.engine.task import Shards, Task
 from muster.errors import InputError
 
+from .contents import listeners
 from .sampler import MicroBatch, Share, Split, collate
 from .samples import Name, Unreadable
 from .seeds import seed_all, seed_of
@@ -79,7 +80,9 @@ class Stream:
             raise InputError("The training set has no shards. Check the data.* keys.")
         self.task = task
         self.data = data
+        self.cfg = cfg
         self.seed = seed
+        self.listeners = listeners(data, "set_step")
         self.max_steps = cfg.max_steps
         self.rank, self.world_size = dist.get_dist_info()
         self.size = cfg.batch_size
@@ -95,6 +98,11 @@ class Stream:
             if self.rank == 0:
                 log.warning("The number of ranks has changed, so the stream starts a new pass.")
         self.records: Iterator[tuple[tuple[int, ...], Any]] | None = None
+
+    def announce(self, number: int) -> None:
+        """Tells the dataset, in this process, which step it is read for."""
+        for set_step in self.listeners:
+            set_step(number)
 
     def _read(self) -> Iterator[tuple[tuple[int, ...], Any]]:
         first_epoch, first_place, first_record = self.position
@@ -123,8 +131,11 @@ class Stream:
     def fetch(self, done: int) -> Share:
         """This rank's share of the step after `done` finished ones."""
         records = self.records = self.records or self._read()
-        for _ in range((done - self.done) * sum(map(len, self.parts))):
-            next(records)
+        for number in range(self.done + 1, done + 1):  # These are other workers' steps.
+            self.announce(number)
+            for _ in range(sum(map(len, self.parts))):
+                next(records)
+        self.announce(done + 1)
         self.done = done + 1
         micro_batches = []
         names = []

@@ -14,7 +14,13 @@ from torch import Tensor
 from muster.engine.deferred import values_of
 from muster.errors import InputError
 
-CONTAINERS = {"size": torch.Size, "tuple": tuple, "set": set, "frozenset": frozenset, "bytes": bytes}
+CONTAINERS = {
+    "size": torch.Size,
+    "tuple": tuple,
+    "set": set,
+    "frozenset": frozenset,
+    "bytes": bytes,
+}
 FACTORIES = {kind.__name__: kind for kind in (int, float, list, dict, set)}  # of a defaultdict
 
 

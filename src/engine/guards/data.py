@@ -13,7 +13,7 @@ import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing, suppress
 from functools import partial
-from itertools import count, islice
+from itertools import chain, count, islice
 from typing import Any
 
 import numpy as np
@@ -24,7 +24,7 @@ from muster.engine.batches.loading import load
 from muster.engine.batches.sampler import Sampler
 from muster.engine.batches.samples import Unreadable, try_samples
 from muster.engine.batches.seeds import seed_all
-from muster.engine.batches.streams import as_shards, read_shard
+from muster.engine.batches.streams import Stream, as_shards, read_shard
 from muster.engine.config import EvalConfig
 from muster.engine.task import Shards, Task
 from muster.errors import InputError
@@ -40,7 +40,6 @@ MOST_SAMPLES = 24
 FEWEST_SAMPLES = 4  # if they are slow to read
 DECODED_RECORDS = 8
 SECONDS = 0.05
-GUARD_OFF = "To go on anyway, set guards.data=false."
 DIFFERENT_DATA = (
     "Look for an order that comes from a set or from os.listdir, and sort it; for a generator with "
     "no seed; or for files that differ between nodes."
@@ -68,6 +67,58 @@ def check_evaluation_data(task: Task, name: str, data: Any, seed: int, cfg: Eval
         _check_samples(name, task, partial(_spread_samples, data, seed, cfg.limit), cfg.workers)
 
 
+def data_repeats(source: Sampler | Stream, done: int) -> bool:
+    """Whether the samples after `done` steps are the same each time that they are read."""
+    readings = _read_twice(source, done, MOST_SAMPLES, in_pairs=True)
+    return bool(readings[0]) and not _random_fields([readings])
+
+
+class HookGuard:
+    """Refuses a hook that changes the training set: workers never see that, and resumes lose it."""
+
+    def __init__(self, source: Sampler | Stream, done: int, enabled: bool) -> None:
+        # Only in workers does `collate` see a stale task, or can a stream be read on the side.
+        has_workers = source.cfg.workers > 0
+        self.enabled = enabled and (has_workers or isinstance(source, Sampler))
+        self.read = partial(_read_twice, source, done, 2, in_pairs=has_workers)
+        self.first = self.read() if self.enabled else ({}, {})
+
+    def check(self, number: int) -> None:
+        """Reads the same samples again, after step `number`. Every rank must call it."""
+        if not self.enabled:
+            return
+        now = self.read()
+        random = _random_fields([self.first, now])
+        changed = [pair for pair in _differences(self.first[0], now[0]) if pair[1] not in random]
+        for label, key in chain.from_iterable(dist.all_gather(changed[:1])):
+            raise InputError(
+                f"By step {number}, sample {label} of the training set has changed (its {key}), "
+                "probably in one of the task's hooks. Loader workers never see such a change, and "
+                "a resume loses it. Give the dataset a method set_step(number) that makes the "
+                "change: it is called wherever the dataset is read, before each step."
+            )
+
+
+def _read_twice(
+    source: Sampler | Stream, done: int, samples: int, in_pairs: bool
+) -> tuple[Reading, Reading]:
+    """Both are empty for a stream that can be read only once."""
+    workers = source.cfg.workers
+    if isinstance(source, Sampler):
+        readers = partial(_next_samples, source, done)
+        read = partial(_read_samples, source.task, readers, samples, math.inf, samples, in_pairs)
+        return _as_a_loader_would(read, workers)
+    if _is_one_shot(source.data):
+        return {}, {}
+    source.announce(done + 1)
+    records = partial(_read_records, source.data, source.seed, True)
+    return _as_a_loader_would(records, workers), _as_a_loader_would(records, workers)
+
+
+def _is_one_shot(data: Shards) -> bool:
+    return any(isinstance(shard, Iterator) for shard in data.shards[:1])
+
+
 def _next_samples(sampler: Sampler, done: int) -> Iterator[Reader]:
     for step in count(done):
         yield from sampler.samples_of(step)
@@ -83,7 +134,8 @@ def _check_samples(
     name: str, task: Task, readers: Callable[[], Iterable[Reader]], workers: int
 ) -> None:
     def look(samples: int, seconds: float, repeated: int) -> list[Any]:
-        read = partial(_read_samples, task, readers, samples, seconds, repeated)
+        in_pairs = dist.get_world_size() > 1
+        read = partial(_read_samples, task, readers, samples, seconds, repeated, in_pairs)
         return dist.all_gather(_as_a_loader_would(read, workers))
 
     by_rank = look(MOST_SAMPLES if dist.get_world_size() > 1 else 2, SECONDS, repeated=2)
@@ -93,11 +145,11 @@ def _check_samples(
     if random:
         _warn_of_random(name, *next(iter(random.items())))
     if difference := _difference_between_ranks(by_rank, random):
-        raise InputError(f"In the {name}, sample {difference}. {DIFFERENT_DATA} {GUARD_OFF}")
+        raise InputError(f"In the {name}, sample {difference}. {DIFFERENT_DATA}")
 
 
 def _check_stream(name: str, data: Shards, seed: int, workers: int, several_readers: bool) -> None:
-    if any(isinstance(shard, Iterator) for shard in data.shards[:1]):
+    if _is_one_shot(data):
         if dist.get_world_size() > 1 and dist.is_main_process():
             log.warning(
                 f"The {name} can be read only once, so it cannot be compared between ranks."
@@ -115,7 +167,7 @@ def _check_stream(name: str, data: Shards, seed: int, workers: int, several_read
         if several_readers:
             raise InputError(
                 f"The {name} gives other records each time that it is read, so its readers would "
-                f"skip some and repeat others. {own_order} {GUARD_OFF}"
+                f"skip some and repeat others. {own_order}"
             )
         if dist.is_main_process():
             log.warning(f"The {name} has another order each time, so it will not resume exactly.")
@@ -124,8 +176,7 @@ def _check_stream(name: str, data: Shards, seed: int, workers: int, several_read
         _warn_of_random(name, *next(iter(random.items())))
     if difference := _difference_between_ranks(by_rank, random):
         raise InputError(
-            f"In the {name}, record {difference}, so some would never be read. {own_order} "
-            f"{GUARD_OFF}"
+            f"In the {name}, record {difference}, so some would never be read. {own_order}"
         )
 
 
@@ -141,6 +192,7 @@ def _read_samples(
     most: int,
     seconds: float,
     repeated: int,
+    in_pairs: bool,
     _: object,
 ) -> tuple[Reading, Reading]:
     """A reading of as many samples as `seconds` allow, and a second of the first `repeated`."""
@@ -155,15 +207,15 @@ def _read_samples(
         first[label] = read()
         if number < repeated:
             second[label] = read()
-    return _reading_of(task, first), _reading_of(task, second)
+    return _reading_of(task, first, in_pairs), _reading_of(task, second, in_pairs)
 
 
-def _reading_of(task: Task, samples: dict[str, Any]) -> Reading:
-    """Between ranks it has pairs as batches too, since a task may look up its ids in `collate`."""
+def _reading_of(task: Task, samples: dict[str, Any], in_pairs: bool) -> Reading:
+    """`in_pairs` adds batches of two, since a task may look up its ids in `collate`."""
     # An unreadable sample is left for the loop to skip or name.
     samples = {label: one for label, one in samples.items() if not isinstance(one, Unreadable)}
     reading = {label: _summarize(sample) for label, sample in samples.items()}
-    labels = list(samples) if dist.get_world_size() > 1 else []
+    labels = list(samples) if in_pairs else []
     for left, right in zip(labels[::2], labels[1::2], strict=False):
         seed_all("guard")
         # It may need a whole batch. A true fault in it shows in the first step.

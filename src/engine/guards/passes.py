@@ -11,8 +11,8 @@ from typing import Any
 
 from muster import dist
 from muster.engine.batches.sampler import Share
-from muster.engine.module_state import Attributes, Changes, set_attributes
 from muster.engine.model import extra_states
+from muster.engine.module_state import Attributes, Changes, set_attributes
 from muster.engine.parallel.base import Parallel
 from muster.engine.step import Step
 from muster.errors import InputError

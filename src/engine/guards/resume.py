@@ -36,7 +36,11 @@ class ResumeGuard:
     """Rank 0 keeps the records and compares them."""
 
     def __init__(
-        self, settings: TrainSettings, device: torch.device, length: int | None, resumed: Path | None
+        self,
+        settings: TrainSettings,
+        device: torch.device,
+        length: int | None,
+        resumed: Path | None,
     ) -> None:
         """`length` is the run's, if a step may depend on it. Every rank must call it."""
         self.checkpoint = resumed
