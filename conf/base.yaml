@@ -48,3 +48,5 @@ hydra:
   callbacks:
     folder:
       _target_: muster.app.config.LeaveFolderToRankZero
+    direction:
+      _target_: muster.app.config.FollowTheObjective

@@ -9,7 +9,6 @@ train:
 
 hydra:
   sweeper:
-    direction: maximize # of objective.metric
     n_trials: 12
     n_jobs: 2 # trials that are proposed at a time
     sampler:

@@ -5,7 +5,7 @@ import difflib
 import functools
 import os
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -23,7 +23,8 @@ from muster.dist.identity import find_launcher
 from muster.engine import InputError
 from muster.engine.config import EvalSettings, TrainSettings
 from muster.launch import DistConfig, Job
-from muster.runs import forks, provenance
+from muster.runs import credentials, forks, provenance
+from muster.runs.credentials import map_text
 from muster.runs.folder import RunFolder
 
 T = TypeVar("T")
@@ -33,6 +34,7 @@ SOURCE_KEYS = {"train": ("resume", "fork"), "evaluate": ("checkpoint",)}  # Each
 INPUT_KEYS = ("resume", "fork", "checkpoint", "predictions")
 TRAINING_ONLY = ("train", "optim", "schedule", "logger", "resume", "fork")
 OTHER_KEYS = ("task", "data", "model", "dist", "repeats", "weights_entry", "guards")
+DIRECTIONS = {"min": "minimize", "max": "maximize"}
 # Stands for ${hydra:runtime.output_dir} until rank 0 has named the folder.
 RUN_FOLDER = "<run folder>"
 
@@ -46,6 +48,28 @@ class LeaveFolderToRankZero(Callback):
         config.hydra.run.dir = "."
 
 
+class FollowTheObjective(Callback):
+    """Optuna would minimize, whatever objective.mode says."""
+
+    def on_multirun_start(self, config: DictConfig, **_: Any) -> None:
+        if "direction" in config.hydra.sweeper and config.objective.mode in DIRECTIONS:
+            config.hydra.sweeper.direction = DIRECTIONS[config.objective.mode]
+
+
+def require_one_direction(command: str, master: DictConfig) -> None:
+    """Raises if the user has given the sweeper a direction that the objective contradicts."""
+    key = "hydra.sweeper.direction"
+    given = read_overrides(to_container(master.hydra.overrides.hydra, resolve=False))
+    places = [*(file.values for file in config_files(command, master.hydra)), given]
+    asked = [values[key] for values in places if key in values]
+    mode = master.objective.mode
+    if asked and mode in DIRECTIONS and str(asked[-1]).lower() != DIRECTIONS[mode]:
+        raise InputError(
+            f"{key} is {asked[-1]}, but objective.mode is {mode}. Set only objective.mode: the "
+            "sweeper follows it."
+        )
+
+
 def absolute(path: object) -> str:
     """The full path, with `~` expanded and links left as they are."""
     return os.path.abspath(os.path.expanduser(str(path)))
@@ -54,15 +78,6 @@ def absolute(path: object) -> str:
 def to_container(node: Any, resolve: bool = True) -> Any:
     """A config node as dicts and lists."""
     return OmegaConf.to_container(node, resolve=resolve, throw_on_missing=resolve)
-
-
-def map_text(change: Callable[[str], str], value: Any) -> Any:
-    """Applies `change` to every string in nested dicts and lists."""
-    if isinstance(value, dict):
-        return {key: map_text(change, item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [map_text(change, item) for item in value]
-    return change(value) if isinstance(value, str) else value
 
 
 def as_text(value: Any) -> Any:
@@ -237,13 +252,23 @@ def make_job(command: str, cfg: DictConfig, hydra: DictConfig, folder: str) -> J
         )
     files = config_files(command, hydra)
     sources.require_headers(files)
+    written = to_container(cfg, resolve=False)
+    written_env = to_container(hydra.job.env_set, resolve=False)
+    credentials.note([written, written_env])
     env = environment(hydra)
     with env_override(env):  # for ${oc.env:...}
         config = to_container(cfg)
     for key in TRAINING_ONLY if command == "evaluate" else ():
         config.pop(key, None)  # A task's file sets them for train.py.
     check(command, config)
-    dist = dist_config(config.get("dist") or {})
+    dist = dist_config(credentials.reveal(config.get("dist") or {}))
+    config |= credentials.hide(
+        {key: value for key, value in config.items() if key not in INPUT_KEYS}, written
+    )
+    credentials.reveal(config)  # Raises for a variable that a stored config needs.
+    # The batch script reads a secret for itself.
+    setup = [credentials.REFERENCE.sub(r"${\1}", credentials.scrub(line)) for line in dist.setup]
+    dist = dataclasses.replace(dist, setup=setup)
 
     # Only rank 0 needs to see the disk, so ranks that a launcher has started look after they join.
     joins = dist.way(os.environ) == "join"
@@ -275,7 +300,7 @@ def make_job(command: str, cfg: DictConfig, hydra: DictConfig, folder: str) -> J
         folder=absolute(folder),
         origin=provenance.origin() | {"paths": paths},
         paths=paths,
-        env=env,
+        env=credentials.hide(env, written_env),
         hydra={key: value for key, value in own.items() if key not in ("help", "hydra_help")},
         setup="muster.app.context:restore",
         defaults=sources.find_defaults(command, cfg, files, options),

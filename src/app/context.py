@@ -9,11 +9,12 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 
 from muster.app.config import RUN_FOLDER, as_text
 from muster.launch import Job
+from muster.runs.credentials import reveal
 
 
 def restore(job: Job) -> None:
     """Called on each rank once the job's folder is known, before the task is imported."""
-    for name, value in job.env.items():
+    for name, value in reveal(job.env).items():
         os.environ[name] = value.replace(RUN_FOLDER, job.folder)
     hydra: Any = OmegaConf.structured(HydraConf)
     with open_dict(hydra):  # Config groups add keys that the schema lacks.

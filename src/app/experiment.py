@@ -26,6 +26,7 @@ from muster.dist import DistError
 from muster.errors import InputError
 from muster.launch import launch_one
 from muster.launch.job import BAD_INPUT, FAILED
+from muster.runs.credentials import scrub
 
 
 class Experiment:
@@ -99,7 +100,7 @@ def exit_on_bad_input() -> Iterator[None]:
             message = str(error)
         else:
             raise
-        print(f"Error: {message}", file=sys.stderr)
+        print(f"Error: {scrub(message)}", file=sys.stderr)
         sys.exit(BAD_INPUT)
 
 

@@ -6,7 +6,7 @@ from typing import TypeVar
 
 import torch
 
-from muster.app.config import RUN_FOLDER, map_text, typed, without_scheduler
+from muster.app.config import RUN_FOLDER, typed, without_scheduler
 from muster.app.makers import Config, Maker, build_task
 from muster.app.schedulers import scheduler_maker
 from muster.engine import Metrics, Task
@@ -14,6 +14,7 @@ from muster.engine import evaluate as evaluation
 from muster.engine.config import EvalSettings, Settings, TrainSettings
 from muster.engine.state import Makers
 from muster.engine.train import Trainer
+from muster.runs.credentials import map_text, reveal
 from muster.runs.folder import RunFolder
 from muster.runs.loggers import Loggers
 
@@ -22,12 +23,13 @@ S = TypeVar("S", bound=Settings)
 
 def train(config: Config, run: RunFolder, device: torch.device) -> Metrics:
     """The job of train.py. Every rank must call it."""
+    public = with_folder(config, run)  # Loggers pass it on, so it keeps its secrets hidden.
     config, settings, task = prepare(TrainSettings, config, run)
     loggers = {name: Maker("logger", node) for name, node in (config.get("logger") or {}).items()}
     make = Makers(
         model=Maker("model", config["model"]),
         optimizer=Maker("optim", config["optim"]),
-        loggers=partial(Loggers, loggers, run.path, config),
+        loggers=partial(Loggers, loggers, run.path, public),
     )
     if "_target_" in config["schedule"]:
         make.scheduler = scheduler_maker(config["schedule"], settings.objective)
@@ -41,9 +43,13 @@ def evaluate(config: Config, run: RunFolder, device: torch.device) -> Metrics:
     return evaluation.evaluate(task, make_model, settings, run, device)
 
 
+def with_folder(config: Config, run: RunFolder) -> Config:
+    return map_text(lambda text: text.replace(RUN_FOLDER, str(run.path)), config)
+
+
 def prepare(kind: type[S], config: Config, run: RunFolder) -> tuple[Config, S, Task]:
-    """Returns the config with the run's folder filled in, the engine's settings, and the task."""
-    config = map_text(lambda text: text.replace(RUN_FOLDER, str(run.path)), config)
+    """Returns the config with its folder and secrets filled in, the settings, and the task."""
+    config = reveal(with_folder(config, run))
     settings = typed(kind, without_scheduler(config))
     set_up_libraries(settings)
     return config, settings, build_task(config)

@@ -25,6 +25,7 @@ from muster.engine.checkpoint.weights import Weights, read_weights_here
 from muster.engine.task import Task
 from muster.errors import InputError
 from muster.runs import provenance
+from muster.runs.credentials import map_text, reveal
 
 log = logging.getLogger(__name__)
 
@@ -71,7 +72,7 @@ def _compose(path: str | os.PathLike[str], overrides: Sequence[str]) -> Config:
     finally:
         GlobalHydra.set_instance(running)
     folder = str(run.path if run else Path.cwd())
-    return configs.map_text(lambda text: text.replace(configs.RUN_FOLDER, folder), config)
+    return reveal(map_text(lambda text: text.replace(configs.RUN_FOLDER, folder), config))
 
 
 def build(config: Config, weights: Weights, in_shards: bool) -> tuple[Task, nn.Module]:

@@ -37,6 +37,7 @@ class Multirun:
     def open(self) -> None:
         """Takes the folder. Among ranks that a launcher has started, only rank 0 returns."""
         outlive_readers()
+        config.require_one_direction(self.command, self.master)
         dist = config.dist_config(config.to_container(self.master.dist))
         if dist.way(os.environ) == "join":
             me = dist.identity(os.environ)

@@ -27,12 +27,12 @@ def scheduler_maker(node: Config, objective: Objective) -> Callable[..., Any]:
     if node.get("warmup_steps") and "warmup_steps" in unused:
         log.info(f"{node['_target_']} sets the learning rate, so schedule.warmup_steps is unused")
     node = {key: value for key, value in node.items() if key not in unused}
-    if isinstance(target, type) and issubclass(target, ReduceLROnPlateau):
-        if node.setdefault("mode", objective.mode) != objective.mode:
-            raise InputError(
-                f"schedule.mode is {node['mode']}, but objective.mode is {objective.mode}, and "
-                "both are about objective.metric. Correct objective.mode, or leave schedule.mode out."
-            )
+    follows_metric = isinstance(target, type) and issubclass(target, ReduceLROnPlateau)
+    if follows_metric and node.setdefault("mode", objective.mode) != objective.mode:
+        raise InputError(
+            f"schedule.mode is {node['mode']}, but objective.mode is {objective.mode}, and both "
+            "are about objective.metric. Correct objective.mode, or leave schedule.mode out."
+        )
 
     # SequentialLR and ChainedScheduler take other schedulers of the same optimizer.
     parts = [scheduler_maker(part, objective) for part in node.pop("schedulers", [])]

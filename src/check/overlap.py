@@ -22,7 +22,7 @@ def find_overlap(task: Task, seed: int) -> Verdict:
     sets = held_out(data if isinstance(data, dict) else {"": data})
     if not sets:
         return Verdict("skipped", "The task has no held-out set.")
-    if task.evaluates_on_training_data:
+    if getattr(task, "evaluates_on_training_data", False):
         return Verdict(
             "skipped",
             "The task evaluates on its training data on purpose, so its metrics say nothing of "

@@ -180,15 +180,15 @@ def _make_groups(roll: RollCall, store: td.Store, backend: str, options: dict[st
     session.side.barrier().wait()  # Rank 0 may exit next, and with it the store.
 
 
-def report(error: BaseException, plain: bool = False) -> bool:
+def report(error: BaseException, plain: bool = False, scrub: Callable[[str], str] = str) -> bool:
     """Ends the other ranks, naming this one. Returns whether `error` was the job's first fault.
 
     `plain` marks it as bad input: it is shown by its message alone, as a `DistError` always is,
-    and the other ranks exit with status 2.
+    and the other ranks exit with status 2. `scrub` takes secrets out of its text.
     """
     if not session.roll:
         return True
-    return session.roll.report(error, bad_input=plain)
+    return session.roll.report(error, plain, scrub)
 
 
 def failed_on_bad_input() -> bool:

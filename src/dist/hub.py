@@ -151,6 +151,7 @@ class Hub(threading.Thread):
         self.listener = private(listener)
         self.world_size = world_size
         self.timeout = timeout
+        self.secret = secrets.token_hex(16)  # Only those who have found the store know it.
         self.selector = selectors.DefaultSelector()
         self.selector.register(listener, selectors.EVENT_READ)
         self.members: dict[int, Member] = {}
@@ -196,6 +197,8 @@ class Hub(threading.Thread):
     def read(self, link: Link, member: Member | None) -> None:
         """Handles what has arrived on a link. One that closes with no goodbye is a death."""
         messages = link.receive()
+        if not member and messages and messages[0].get("secret") != self.secret:
+            messages = None
         if messages is None:
             self.selector.unregister(link.sock)
             link.sock.close()
@@ -204,14 +207,15 @@ class Hub(threading.Thread):
         for message in messages or []:
             if member:
                 self.handle(member, message)
-            elif "hello" in message:
+            elif message.get("secret") == self.secret:
                 member = self.admit(link, **message["hello"])
 
     def admit(self, link: Link, rank: int, world_size: int, host: str, pid: int) -> Member | None:
         """Takes a new rank in. After the last, tells all that they are present."""
         member = Member(link, rank, host, pid, self.clock.now, self.clock.now)
-        if rank in self.members:
-            text = f"{member} found its place taken by {self.members[rank]}."
+        if rank in self.members or len(self.members) == self.world_size:
+            holder = self.members.get(rank, "another job")
+            text = f"{member} found its place taken by {holder}."
             link.send(verdict={"text": f"{text} Give each job its own MASTER_PORT."})
             return None
         self.members[rank] = member

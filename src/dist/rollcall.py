@@ -91,22 +91,23 @@ class RollCall(threading.Thread):
 
     # Called by the rank itself
 
-    def attend(self, sock: socket.socket) -> None:
+    def attend(self, sock: socket.socket, secret: str) -> None:
         """Joins the hub, and waits until all have. Every rank must call it."""
         notice_lost_host(sock, self.timeout)
         self.link = Link(sock)
         hello = {"rank": self.me.rank, "world_size": self.me.world_size, "pid": os.getpid()}
-        self.link.send(hello=hello | {"host": socket.gethostname()})
+        self.link.send(hello=hello | {"host": socket.gethostname()}, secret=secret)
         self.linked.set()
         self.present.wait()
 
-    def report(self, error: BaseException, bad_input: bool) -> bool:
+    def report(self, error: BaseException, bad_input: bool, scrub: Callable[[str], str]) -> bool:
         """Tells every rank of an exception here. Returns whether it was the job's first fault."""
         message_only = bad_input or isinstance(error, DistError)
         if message_only:
             text = str(error)
         else:
             text = "".join(traceback.format_exception_only(error)).strip()
+        text = scrub(text)
         # A broken connection is most likely the consequence of another rank's fault.
         transport = isinstance(error, RuntimeError) and bool(_TRANSPORT_ERROR.search(text))
         if not transport:

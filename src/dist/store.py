@@ -91,16 +91,22 @@ def open_store(me: Identity, listener: socket.socket | None = None) -> tuple[str
     return address, td.PrefixStore(prefix, store)
 
 
+def connect_to(address: str, store: td.Store, key: str) -> tuple[socket.socket, str]:
+    """Connects to the port that rank 0 has put under `key`. Returns the secret beside it too."""
+    sock = network.connect(address, lambda: int(store.get(key).split()[0]))
+    return sock, store.get(key).split()[1].decode()
+
+
 def take_roll(roll: RollCall, address: str, store: td.Store) -> td.Store:
     """Waits for all ranks, and returns a store of this attempt's own. Every rank must call it."""
     hint = None
     if roll.me.rank == 0:
         hub = Hub(network.listen(address), roll.me.world_size, roll.timeout)
-        store.set("hub", str(hub.listener.getsockname()[1]))
+        store.set("hub", f"{hub.listener.getsockname()[1]} {hub.secret}")
         hub.start()
         hint = hint_if_alone(roll.me, lambda: len(hub.members) > 1)
     # torchrun's restart count cannot tell attempts apart: each node keeps its own.
-    roll.attend(network.connect(address, lambda: int(store.get("hub"))))
+    roll.attend(*connect_to(address, store, "hub"))
     if hint:
         hint.cancel()
     return td.PrefixStore(roll.token, store)

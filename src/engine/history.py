@@ -27,7 +27,7 @@ class History:
     """
 
     def __init__(self, run: RunFolder, objective: Objective, step: int, forked_at: int) -> None:
-        """Reads the rows up to `step`. Those up to `forked_at` are another run's, and do not compete.
+        """Reads the rows up to `step`. Those up to `forked_at` are another run's: they never win.
 
         Every rank must call it.
         """

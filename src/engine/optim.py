@@ -48,7 +48,7 @@ class Optimizers:
         cfg: TrainConfig,
         frozen_last: bool = False,
     ) -> None:
-        """`frozen_last` is for a checkpoint that has the groups with nothing to train at the end."""
+        """`frozen_last` is for a checkpoint whose groups with nothing to train come last."""
         self.parameters = parameters
         self.frozen_last = frozen_last
         self.make_optimizer = make_optimizer

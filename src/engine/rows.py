@@ -134,7 +134,7 @@ class Rows:
 
 
 def _read(unread: list[Any]) -> list[Any]:
-    """Empties a list of tuples that end in a tensor, and gives them with its values in its place."""
+    """Empties a list of tuples that end in a tensor, and gives them with its values instead."""
     if not unread:
         return []
     numbers = torch.stack([entry[-1] for entry in unread]).tolist()

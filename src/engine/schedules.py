@@ -186,7 +186,7 @@ class TorchSchedule(Schedule):
         for scheduler, saved in zip(self.schedulers, state, strict=True):
             same_metric = saved.pop("watches", self.metric) == self.metric
             same_mode = saved.get("mode") == getattr(scheduler, "mode", None)
-            # Under another objective the best score so far means nothing. The groups keep their rates.
+            # Under another objective the best score means nothing. The groups keep their rates.
             if not self.on_plateau or (same_metric and same_mode):
                 scheduler.load_state_dict(saved)
 

@@ -51,7 +51,6 @@ class Task:
 
     pretrained = False  # whether evaluating the model as built, with no checkpoint, makes sense
     keep_arrays = False  # whether `score` gets tensors and arrays as they are, and not as lists
-    evaluates_on_training_data = False  # whether an overlap of the two sets is meant
     # Under FSDP, weights from `from_pretrained` are read only as shards. True does the same for
     # those that the model's constructor initializes, and False builds the whole model.
     deferred_init: bool | None = None

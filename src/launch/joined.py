@@ -3,6 +3,7 @@
 Each of these processes forks a child for each job, with a new store, so jobs cannot mix.
 """
 
+import secrets
 import signal
 import socket
 import sys
@@ -55,10 +56,13 @@ class Leader:
         hint = hint_if_alone(me, lambda: bool(self.links))
         self.address, store = open_store(me)
         with network.listen(self.address) as listener:
-            store.set("sweep", str(listener.getsockname()[1]))
+            secret = secrets.token_hex(16)
+            store.set("sweep", f"{listener.getsockname()[1]} {secret}")
             while others - {*self.links}:
                 link = Link(listener.accept()[0])
                 for hello in _read(link, 5) or []:
+                    if hello.get("secret") != secret:
+                        continue
                     self.links[hello["rank"]] = link
                     self.names[hello["rank"]] = f"rank {hello['rank']} on {hello['host']}"
         timer.cancel()
@@ -122,13 +126,14 @@ class Leader:
 
 def follow(me: Identity, timeout: float, entry: str) -> int:
     """Does what rank 0 says until the sweep ends. Returns its exit status."""
-    from muster.dist.store import open_store
+    from muster.dist.store import connect_to, open_store
 
     warm_up(entry)
     timer = _give_up_after(timeout, lambda: "rank 0 never joined")
     address, store = open_store(me)
-    link = Link(network.connect(address, lambda: int(store.get("sweep"))))
-    link.send(rank=me.rank, host=socket.gethostname())
+    sock, secret = connect_to(address, store, "sweep")
+    link = Link(sock)
+    link.send(secret=secret, rank=me.rank, host=socket.gethostname())
     timer.cancel()
     catch_signals()
 

@@ -15,6 +15,7 @@ from muster.dist import Identity, network, signals
 from muster.dist.identity import LOOPBACK
 from muster.dist.rollcall import exit_now
 from muster.runs import provenance
+from muster.runs.credentials import reveal
 from muster.view.table import harmless
 
 from . import debugging, worker
@@ -31,7 +32,7 @@ def warm_up(entry: str, jobs: Sequence[Job] = ()) -> None:
     """Imports what every rank needs, under the variables that all the jobs share."""
     for name, value in jobs[0].env.items() if jobs else ():
         if all(job.env.get(name) == value for job in jobs):
-            os.environ[name] = value
+            os.environ[name] = reveal(value)
     # Should an import ask whether there is a GPU, this has it answered without starting CUDA.
     os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
     load(entry, "torch._dynamo")  # Every optimizer imports that on first use.

@@ -11,6 +11,7 @@ from typing import Any, TextIO
 
 from tqdm import tqdm
 
+from muster.runs.credentials import scrub
 from muster.runs.files import writing
 
 notes = logging.getLogger("muster.rank")  # for the file alone
@@ -28,7 +29,7 @@ class Outlet:
         return getattr(self.stream, name)
 
     def write(self, text: str) -> int:
-        self._attempt(self.stream.write, text)
+        self._attempt(self.stream.write, scrub(text))
         return len(text)
 
     def flush(self) -> None:
@@ -51,6 +52,13 @@ def outlive_readers() -> None:
             setattr(sys, name, stream and Outlet(stream))
 
 
+class Scrubbing(logging.Formatter):
+    """Keeps the config's secrets out of the log."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        return scrub(super().format(record))
+
+
 class Terminal(logging.Handler):
     """Writes around tqdm's bar: warnings to stderr, and the rest to stdout."""
 
@@ -71,7 +79,7 @@ def logging_to(file: Path, verbose: bool) -> Iterator[None]:
     with writing(file):
         file.parent.mkdir(parents=True, exist_ok=True)
         kept = logging.FileHandler(file, encoding="utf-8", errors="backslashreplace")
-    kept.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(name)s: %(message)s"))
+    kept.setFormatter(Scrubbing("%(asctime)s %(levelname)s %(name)s: %(message)s"))
     logging.raiseExceptions = False  # A full disk is reported by the write that matters.
     for name in ("httpx", "httpx2"):  # They log every request to the Hub.
         logging.getLogger(name).setLevel(logging.WARNING)

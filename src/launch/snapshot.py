@@ -4,8 +4,11 @@ import importlib.util
 import os
 import shutil
 import site
+import stat
 from collections.abc import Iterable, Iterator
 from fnmatch import fnmatch
+from functools import reduce
+from operator import and_
 from pathlib import Path
 
 from muster.runs.files import RunError, writing
@@ -65,6 +68,16 @@ def _plan(
                 yield from _plan(entry, below, exclude, (*skipped, real))
 
 
+def _mode(folder: Path) -> int:
+    """Its permissions, less those of anyone whom a folder above it keeps out."""
+    mode = folder.stat().st_mode & 0o777 | 0o700
+    for above in folder.parents:
+        for may_enter, rights in (stat.S_IXGRP, stat.S_IRWXG), (stat.S_IXOTH, stat.S_IRWXO):
+            if not above.stat().st_mode & may_enter:
+                mode &= ~rights
+    return mode
+
+
 def take(
     folder: Path, paths: list[str], modules: Iterable[str], exclude: list[str], limit_mb: float
 ) -> list[str]:
@@ -96,10 +109,14 @@ def take(
         )
     with writing(folder):
         shutil.rmtree(folder, ignore_errors=True)
+        folder.mkdir(parents=True, mode=0o700)
         for source, place, copied in plan:
-            (folder / place).parent.mkdir(parents=True, exist_ok=True)
+            for depth in reversed(range(len(place.parts) - 1)):
+                if not (inner := folder / place.parents[depth]).exists():
+                    inner.mkdir(_mode(source.parents[min(depth, len(source.parents) - 1)]))
             if copied:
                 shutil.copy(source, folder / place)
             elif not folder.is_relative_to(source):
                 (folder / place).symlink_to(source)
+        folder.chmod(folder.parent.stat().st_mode & reduce(and_, map(_mode, roots), 0o777))
     return [".", *places]

@@ -60,7 +60,8 @@ def job_state() -> JobState:
             timed_out=reason == "TimeLimit",
             preempted=preempted not in ("N/A", "None"),
             lost_a_node=reason == "NodeDown",
-            killed=code == str(signal.SIGKILL.value),
+            # SLURM 23.02 and later write the status and the signal, as in 0:9.
+            killed=code.rpartition(":")[2] == str(signal.SIGKILL.value),
             restarts=int(restarts),
             nodes=nodes,
         )

@@ -19,6 +19,7 @@ from muster.dist.rollcall import exit_now, exit_soon, print_error
 from muster.dist.watchdog import Watchdog
 from muster.errors import InputError
 from muster.runs import edits, inputs, provenance, reuse
+from muster.runs.credentials import reveal, scrub
 from muster.runs.files import RunError, write_text
 from muster.runs.folder import KILLED, RunFolder, flatten
 
@@ -40,11 +41,11 @@ def run(job: Job, me: Identity, listener: socket.socket | None = None, forked: b
     if not forked:  # Until the ranks have joined, there is nothing to save.
         signal.signal(signal.SIGINT, signal.SIG_DFL)
     outlive_readers()
-    os.environ.update(job.env)
     worker = Worker(job, me)
     with ExitStack() as watching:
         with worker.logging:
             try:
+                os.environ.update(reveal(job.env))
                 work = load(job.entry)
                 watching.enter_context(worker.watchdog(os.getppid() if forked else os.getpid()))
                 device = worker.join(listener)
@@ -256,6 +257,7 @@ class Worker:
 
         During start-up a refusal changes nothing, and no failure changes a completed run.
         """
+        cause = scrub(cause)
         if self.job.notes:  # A job that was asked to stop is not to start again.
             Notes(self.job.notes).write_failure(Failure(cause, [] if signals.received else [*lost]))
         notes.error(cause)
@@ -277,7 +279,9 @@ class Worker:
         if trace:
             notes.error(trace)
         if self.has_peers:
-            if dist.report(error, bad_input):  # which prints the message, and records it on rank 0
+            if dist.report(
+                error, bad_input, scrub
+            ):  # which prints the message, and records it on rank 0
                 sys.stderr.write(trace)
             exit_now(BAD_INPUT if dist.failed_on_bad_input() else FAILED)
         if self.verdict_status:  # It came while the ranks joined.

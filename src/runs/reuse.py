@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from . import forks, inputs, journal, provenance
+from .credentials import reveal
 from .files import RunError
 from .folder import RunFolder, flatten
 
@@ -91,7 +92,8 @@ def fixed_keys(config: Config, random_predictions: bool = False) -> dict[str, An
 
 def changed_keys(old: Config, new: Config, at_default: Collection[str]) -> list[str]:
     """Where two flat configs differ. `old` may lack a key that `new` has at its default."""
-    changed = [key for key in old if old[key] != new.get(key)]
+    # An older run has a secret's value, where a config now has its reference.
+    changed = [key for key in old if old[key] not in (new.get(key), reveal(new.get(key)))]
     return changed + [key for key in new if key not in old and key not in at_default]
 
 

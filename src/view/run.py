@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from muster.runs.files import RunError, read_lines
-from muster.runs.folder import RunFolder, flatten
+from muster.runs.folder import RunFolder, flatten, limit_of
 
 from .table import counted
 
@@ -48,6 +48,7 @@ class Run:
     skipped_samples: int = 0
     slurm_job: str | None = None
     cause: str | None = None
+    limit: str = ""  # what marks its scores, if eval.limit has cut them short
     hosts: list[str] = field(default_factory=list)
     seconds: dict[str, list[float]] = field(default_factory=dict)
     slowest_rank: int | None = None
@@ -69,6 +70,7 @@ class Run:
             "best" if self.best else None,
             (self.cause or "").strip().partition("\n")[0],
             self.straggler,
+            self.limit and f"scored {self.limit}",
         ]
         if self.skipped_steps:
             parts.append(f"{counted(self.skipped_steps, 'step')} skipped")
@@ -176,6 +178,7 @@ def _fill(run: Run) -> None:
     run.max_steps = int(result.get("max_steps") or 0) or None
     run.updated = finite(result.get("updated"))
     run.cause = _text(result.get("cause"))
+    run.limit = limit_of(result)
 
     rows = _last_rows(folder.metrics)
     run.losses = _losses(rows)

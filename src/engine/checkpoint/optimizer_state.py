@@ -26,7 +26,7 @@ def numbers_of(optimizer: Optimizer) -> dict[str, float]:
 def optimizer_state(
     optimizer: Optimizer, names: Mapping[nn.Parameter, str], built: dict[str, float]
 ) -> dict[str, Any]:
-    """All that `optimizer.state_dict()` returns, and the numbers that have changed since `built`."""
+    """All that `optimizer.state_dict()` returns, and the numbers changed since `built`."""
     rest = dict(optimizer.state_dict())
     slots = dict(rest.pop("state", {}))
     require_exact_types(slots, f"the state of {type(optimizer).__name__}")

@@ -45,7 +45,7 @@ def require_one_split(task: Task, training: Any, sets: dict[str, Any], both_drew
 
     `both_drew` says that `train_data` and `eval_data` each drew random numbers.
     """
-    if task.evaluates_on_training_data or as_shards(training):
+    if getattr(task, "evaluates_on_training_data", False) or as_shards(training):
         return
     finding = ""
     for title, data in held_out(sets).items() if dist.is_main_process() else ():
