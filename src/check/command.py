@@ -84,6 +84,7 @@ def shorten(values: dict[str, Any]) -> int | None:
     steps = max(min(values["train"]["max_steps"] or STEPS, STEPS), 2)
     values["resume"] = None
     values["fork"] = None
+    values["guards"]["resume"] = False  # The check compares whole runs, and can say more.
     values["train"] |= PLAIN_TRAINING | {"max_steps": steps}
     evaluation = values["eval"]
     own_limit: int | None = evaluation["limit"]

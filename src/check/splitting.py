@@ -11,24 +11,31 @@ from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import product
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from muster.dist import signals
 from muster.engine import Step
 from muster.engine.batches.sampler import MicroBatch, Share
-from muster.engine.batches.seeds import seed_all
+from muster.engine.batches.seeds import generator_states, seed_all
+from muster.engine.batches.transfer import to_device
+from muster.engine.digests import digest
 from muster.engine.loss import Loss
+from muster.engine.precision import autocast
 from muster.engine.rows import Outcome
+from muster.engine.task import defines
 
 from .contents import attribute_digests, model_digests, own_generators, sketch_gradients
-from .differences import Tolerance, changed, other_gradient
+from .differences import Tolerance, changed, losses_agree, other_gradient
 from .readings import Gap, Reading, gap_between, gaps_in_averages
 from .recording import Collated, Finished, Lanes, RecordingTrainer, WatchedTask
 from .steady import global_generators, learning_statistics, steady
 from .trial import Verdict
+
+T = TypeVar("T")
 
 FEWEST_SAMPLES = 5  # for two unequal parts, neither of one sample
 REPEATS = (8, 64)  # of a loss that draws random numbers
@@ -41,6 +48,14 @@ MIXING = (
     "A loss that compares samples, as a contrastive one does, needs gather_features(). Otherwise "
     "look for a term that is a mean or is added once a call, for a count that is not the number of "
     "things summed, or for padding that is not masked."
+)
+MIXUP = (
+    "It starts in collate() or the loss: they mix the samples of a micro-batch at random, as mixup "
+    "does, so a sample's partners follow the number of ranks."
+)
+MIX_ELSEWHERE = (
+    "Mix in the dataset: have __getitem__ draw a partner from the whole set. Or set "
+    "train.exact=true with a train.micro_batch_size, which makes the same micro-batches anywhere."
 )
 ONLY_ALONE = (
     "Samples that share a forward pass affect each other, so this holds only with "
@@ -108,8 +123,41 @@ class SplittingTrainer(RecordingTrainer):
             return verdict
         if size == 1:
             return Verdict("skipped", "A batch of one sample cannot be split.")
+        if self.mixes_at_random():
+            return Verdict("FAILED", MIXUP, MIX_ELSEWHERE)
         cut = max(size // 4, 2) if size >= FEWEST_SAMPLES else 1
         return self.judge_split(whole, together, [range(cut), range(cut, size)])
+
+    def mixes_at_random(self) -> bool:
+        """Under one seed, a sum over samples does not change when two batches swap halves."""
+        has_fixed_parts = self.cfg.exact or self.cfg.micro_batch_size == 1
+        if has_fixed_parts or defines(self.watched.task, "gather_features"):
+            return False
+        half = len(self.samples) // 2
+        a = self.samples[:half]
+        b = self.samples[half : 2 * half]
+        tries = [in_fork(partial(self.sums, batch)) for batch in (a + b, b + a, a + a, b + b)]
+        for by_batch in zip(*tries, strict=True):
+            ab, ba, aa, bb = (total for total, _ in by_batch)
+            drew_alike = len({draws for _, draws in by_batch}) == 1 and by_batch[0][1]
+            if drew_alike and not losses_agree(ab + ba, aa + bb, self.tolerance.loss):
+                return True
+        return False
+
+    def sums(self, samples: list[Any]) -> list[tuple[float, str]]:
+        """Under several seeds: the summed loss, and a digest of the draws, if there were any."""
+        task = self.watched.task
+        found = []
+        with steady(self.model):
+            for seed, loss in product(range(REPEATS[0]), self.losses):
+                seed_all("mixing", seed)
+                before = generator_states()
+                batch = to_device(task.collate(copy.deepcopy(samples)), self.device)
+                with autocast(self.cfg.precision, self.device):
+                    total = float(loss.phase.loss(self.model, batch)[0].detach())
+                after = generator_states()
+                found.append((total, digest(after) if after != before else ""))
+        return found
 
     def judge_split(self, whole: Attempt, together: list[range], parts: list[range]) -> Verdict:
         """Compares the samples together with the same ones in `parts`."""
@@ -233,10 +281,10 @@ class SplittingTrainer(RecordingTrainer):
         return Reading(value, count, named, sketch_gradients(self.parameters.trained))
 
 
-_work: Callable[[], Attempt]
+_work: Callable[[], Any]
 
 
-def in_fork(work: Callable[[], Attempt]) -> Attempt:
+def in_fork(work: Callable[[], T]) -> T:
     """Calls `work` in a copy of this process."""
     global _work  # The fork inherits it, so it need not be pickled.
     _work = work
@@ -245,7 +293,7 @@ def in_fork(work: Callable[[], Attempt]) -> Attempt:
         return child.submit(_do_work).result()
 
 
-def _do_work() -> Attempt:
+def _do_work() -> Any:
     try:
         return _work()
     except Exception as error:

@@ -24,7 +24,7 @@ from .files import DataError
 
 log = logging.getLogger(__name__)
 
-FORMAT = 1
+FORMAT = 2
 LINE_SECONDS = 5.0  # between lines of progress, where there is no terminal
 STALE_SECONDS = 30.0  # A claim that has not been renewed for so long belongs to a frozen process.
 

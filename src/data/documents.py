@@ -1,5 +1,6 @@
-"""The documents of a text, JSON Lines or Parquet file, in pieces that a tokenizer can take."""
+"""The documents of a text, JSON Lines, CSV or Parquet file, in pieces that a tokenizer can take."""
 
+import csv
 import gzip
 import io
 import re
@@ -16,7 +17,11 @@ from .formats.shard import File
 
 # Whole lines, of about this many characters: a tokenizer takes a hundred times its text's memory.
 PIECE_LENGTH = 200_000
-PIECE = re.compile(rf".{{1,{PIECE_LENGTH}}}[^\n]*", re.DOTALL)
+# A line that is longer still is cut before a space.
+PIECE = re.compile(
+    rf".{{1,{PIECE_LENGTH}}}+(?:[^\n]{{0,{PIECE_LENGTH}}}+(?![^\n])|\S{{0,{PIECE_LENGTH}}})",
+    re.DOTALL,
+)
 PARQUET_ROWS = 256  # read at a time
 
 
@@ -32,6 +37,8 @@ def read_pieces(file: File, field: str, encoding: str) -> Iterator[Piece]:
         values = _parquet_values(file, field)
     elif name.endswith((".jsonl", ".ndjson", ".json")):
         values = _json_values(file, field)
+    elif name.endswith((".csv", ".tsv")):
+        values = _table_values(file, field, encoding, "\t" if name.endswith(".tsv") else ",;\t")
     else:
         yield from _text_pieces(file, encoding)
         return
@@ -52,10 +59,11 @@ def _split(document: str) -> list[Piece]:
 
 
 def _text_pieces(file: File, encoding: str) -> Iterator[Piece]:
-    """Blank space at either end of the file makes no difference."""
+    """Blank space at either end, and the way that accents are composed, make no difference."""
     rest = ""
     for chunk in _text_chunks(file, encoding):
         rest = rest + chunk if rest else chunk.removeprefix("\ufeff").lstrip()
+        rest = unicodedata.normalize("NFC", rest)
         # The last piece may go on in the next chunk.
         for text in PIECE.findall(rest.rstrip())[:-1]:
             yield Piece(text, False)
@@ -64,16 +72,16 @@ def _text_pieces(file: File, encoding: str) -> Iterator[Piece]:
         yield from _split(rest.rstrip())
 
 
-def _text_chunks(file: File, encoding: str) -> Iterator[str]:
-    """Whole lines. Line endings, and the way that accents are composed, make no difference."""
+def _text_chunks(file: File, encoding: str, longest: int = PIECE_LENGTH) -> Iterator[str]:
+    """Whole lines, but for those past `longest`. Line endings make no difference."""
     remedy = "Save it as plain text in UTF-8, or set data.encoding (utf-16, cp1252...)."
     with _unpacked(file) as stream:
         try:
             text = io.TextIOWrapper(stream, encoding)
-            while chunk := text.read(PIECE_LENGTH) + text.readline():
+            while chunk := text.read(PIECE_LENGTH) + text.readline(longest):
                 if "\0" in chunk:
                     raise UnicodeError("it holds zero bytes, as UTF-16 does")
-                yield unicodedata.normalize("NFC", chunk)
+                yield chunk
         except UnicodeDecodeError as error:
             position = stream.tell() - len(error.object) + error.start
             cause = f"byte {error.object[error.start]:#x} in position {position} is not {encoding}"
@@ -95,6 +103,36 @@ def _json_values(file: File, field: str) -> Iterator[tuple[str, Any]]:
             if isinstance(record, dict) and field not in record:
                 raise _no_field(f"{file.path}, line {number}", field, list(record))
             yield f"line {number}", record[field] if isinstance(record, dict) else record
+
+
+def _table_values(
+    file: File, field: str, encoding: str, delimiters: str
+) -> Iterator[tuple[str, Any]]:
+    """The first line names the columns. Of the `delimiters`, the one that sets `field` apart."""
+    csv.field_size_limit(2**31 - 1)
+    lines = (line for chunk in _text_chunks(file, encoding, -1) for line in io.StringIO(chunk))
+    header = next(lines, "").removeprefix("\ufeff")
+    readings = {
+        delimiter: [name.strip() for name in next(csv.reader([header], delimiter=delimiter))]
+        for delimiter in delimiters
+    }
+    delimiter = max(readings, key=lambda one: (field in readings[one], len(readings[one])))
+    names = readings[delimiter]
+    if field not in names:
+        raise _no_field(f"The first line of {file.path}", field, names)
+    rows = csv.reader(lines, delimiter=delimiter, strict=True)
+    try:
+        for row in rows:
+            if not "".join(row).strip():
+                continue
+            if len(row) <= names.index(field) or any(row[len(names) :]):
+                raise csv.Error(f"it has {len(row)} cells, and the first line has {len(names)}")
+            yield f"line {rows.line_num + 1}", row[names.index(field)]
+    except csv.Error as error:
+        raise DataError(
+            f"{file.path}, line {rows.line_num + 1}: {error}. Put each cell that holds a "
+            f"{delimiter!r} or a quote in double quotes, and double the quotes inside it."
+        ) from None
 
 
 def _parquet_values(file: File, field: str) -> Iterator[tuple[str, Any]]:

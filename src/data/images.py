@@ -39,6 +39,12 @@ class ImageFolder(list[tuple[str, str]]):
             raise DataError(f"Cannot list the image folder {path}: {error.strerror}.") from None
         images = (f for f in files if f.suffix.lower() in SUFFIXES and not f.name.startswith("."))
         super().__init__(sorted((file.name, str(file)) for file in images))
+        below = Path(path).expanduser().glob("[!.]*/*")
+        if not self and (inner := next((f for f in below if f.suffix.lower() in SUFFIXES), None)):
+            raise DataError(
+                f"{path} has images only in folders of its own, such as {inner.parent}. Name one "
+                "of those; or for a folder of classes, use torchvision.datasets.ImageFolder."
+            )
 
 
 def list_photos(folder: str | None) -> list[Photo]:

@@ -1,12 +1,16 @@
 """`Mixture`: several datasets, drawn from by weight. The engine's sampler does the drawing."""
 
 import math
+from bisect import bisect_right
 from collections.abc import Mapping
 from fractions import Fraction
+from itertools import accumulate
 from numbers import Real
 from typing import Any
 
 from muster.errors import InputError
+
+LARGEST_DENOMINATOR = 10**4000  # Python prints no number that is much longer.
 
 
 class Mixture:
@@ -31,17 +35,18 @@ class Mixture:
             else:
                 self.parts[str(name)] = part
                 self.shares[str(name)] = shares[name]
+        self._datasets = list(self.parts.values())
+        self._starts = [0, *accumulate(map(len, self._datasets))]
 
     def __len__(self) -> int:
-        return sum(len(part) for part in self.parts.values())
+        return self._starts[-1]
 
     def __getitem__(self, index: int) -> Any:
-        rest = index + len(self) if index < 0 else index
-        for part in self.parts.values():
-            if 0 <= rest < len(part):
-                return part[rest]
-            rest -= len(part)
-        raise IndexError(f"There is no sample {index} among {len(self)}")
+        if not -len(self) <= index < len(self):
+            raise IndexError(f"There is no sample {index} among {len(self)}")
+        index %= len(self)
+        part = bisect_right(self._starts, index) - 1
+        return self._datasets[part][index - self._starts[part]]
 
 
 def _check_parts(parts: Mapping[str, Any]) -> None:
@@ -74,4 +79,8 @@ def _shares_of(parts: Mapping[str, Any], weights: Mapping[str, Any]) -> dict[str
     shares = {
         name: Fraction(float(weights[name]) / total).limit_denominator(10**9) for name in parts
     }
-    return {name: share / sum(shares.values()) for name, share in shares.items()}
+    denominators = accumulate((share.denominator for share in shares.values()), math.lcm)
+    if any(common > LARGEST_DENOMINATOR for common in denominators):
+        shares = {name: Fraction(round(share * 10**18)) for name, share in shares.items()}
+    whole = sum(shares.values())
+    return {name: share / whole for name, share in shares.items()}

@@ -15,6 +15,7 @@ log = logging.getLogger(__name__)
 @dataclass
 class Region(Photo):
     box: list[float] | None = None  # x1 y1 x2 y2; None for a whole photo of unknown size
+    image: Id | None = None  # its photo's id, where its own is another
 
     @property
     def references(self) -> list[str]:
@@ -41,6 +42,7 @@ def read_regions(path: str | os.PathLike[str]) -> list[Region]:
             log.info("Annotation ids in %s cannot tell regions apart: numbering them from 1", path)
             ids = list(range(1, len(ids) + 1))
         for region, id in zip(regions, ids, strict=True):
+            region.image = region.id
             region.id = id
     return regions
 

@@ -11,6 +11,7 @@ from typing import Any
 
 from .files import DataError, Id, Ids, Record, as_float, as_id, parse_each, read_json, some
 from .images import Photo
+from .regions import Region
 from .shapes import Size, as_box, as_rle, check_runs
 
 log = logging.getLogger(__name__)
@@ -78,6 +79,34 @@ def caption_of(record: Record) -> str:
 def read_captions(path: Path, photos: Sequence[Photo], subset: bool) -> list[Record]:
     records = read_records(path)
     return one_each(path, records, photos, subset, lambda r, _: {"caption": caption_of(r)})
+
+
+def read_region_captions(path: Path, regions: Sequence[Region], subset: bool) -> list[Record]:
+    """Where a photo has several regions, a record's `id` names one, or else its `image_id` does."""
+    images = {region.id: region.image for region in regions if region.image is not None}
+    if not images:
+        return read_captions(path, regions, subset)
+    known_regions = Ids(images)
+    known_images = Ids(images.values())
+
+    def by_region(record: Record) -> Record:
+        if "id" not in record or "image_id" not in record:
+            return record
+        image = images.get(known_regions[record["id"]])
+        if image is not None and image != known_images[record["image_id"]]:
+            raise ValueError(f"region {record['id']} is in image {image}")
+        return {key: value for key, value in record.items() if key != "image_id"}
+
+    records = parse_each(read_records(path), by_region, str(path))
+    may_be_images = all(
+        "id" not in r and known_images[r.get("image_id")] is not None for r in records
+    )
+    if may_be_images and 0 < len(records) < len(regions):
+        raise DataError(
+            f"{path} has captions by image_id, but the photos have several regions each. Give "
+            "each caption the `id` of its region's first annotation."
+        )
+    return one_each(path, records, regions, subset, lambda r, _: {"caption": caption_of(r)})
 
 
 def read_detections(

@@ -14,7 +14,7 @@ import numpy as np
 
 from . import cache
 from .documents import PIECE_LENGTH, Piece, read_pieces
-from .files import DataError
+from .files import DataError, some
 from .formats.shard import File, Files, find_files
 
 TOKEN = np.dtype("<i4")
@@ -71,29 +71,37 @@ class Corpus:
         self.files = [File(path) for path in find_files(files)]
         self.field = field
         self.encoding = encoding
-        entries = [
-            cache.Entry(self._path_for(file, "count"), partial(self._count, file))
-            for file in self.files
-        ]
+        entries = []
+        for file in self.files:
+            path = cache.path_for("tokens", file.version, file.path.name, field, encoding, "digest")
+            entries.append(cache.Entry(path, partial(self._count, file)))
         self.counts = list(cache.fill(entries, "Checking the text"))
         self.documents = sum(count["documents"] for count in self.counts)
         if not self.documents:
-            raise DataError(f"{files} holds no text. Name another file.")
+            raise DataError(
+                f"{some(file.path for file in self.files)} holds no text. Name another file."
+            )
 
-    def tokenize(self, tokenizer: Any) -> Tokens:
-        """By a Hugging Face tokenizer, with its end-of-text token between documents."""
+    def tokenize(self, tokenizer: Any, begins: bool = True) -> Tokens:
+        """By a Hugging Face tokenizer, with its end-of-text token between documents.
+
+        Unless `begins` is false, each document begins as the tokenizer begins a text.
+        """
         if tokenizer.eos_token_id is None and self.documents > 1:
             raise DataError(
                 f"{tokenizer.name_or_path} has no end-of-text token to put between documents. "
                 "Name a tokenizer that has an eos_token with task.tokenizer."
             )
         version = _version_of(tokenizer)
+        prefix = _prefix_of(tokenizer) if begins else []
         entries = []
         owners = []
         for number, (file, count) in enumerate(zip(self.files, self.counts, strict=True)):
             for batches in _parts_of(count["batches"]):
-                write = partial(self._write_tokens, file, batches, tokenizer)
-                entries.append(cache.Entry(self._path_for(file, version, batches), write))
+                write = partial(self._write_tokens, file, batches, tokenizer, prefix)
+                # Tokens follow the text alone, so a file that is touched or moved keeps them.
+                path = cache.path_for("tokens", count["digest"], version, prefix, batches)
+                entries.append(cache.Entry(path, write))
                 owners.append(number)
         summaries = list(cache.fill(entries, "Tokenizing the text"))
         checksums = [""] * len(self.files)
@@ -103,11 +111,6 @@ class Corpus:
         named = [(str(file.path), text) for file, text in zip(self.files, checksums, strict=True)]
         # The corpus's last end-of-text token is between no documents.
         return Tokens([entry.path for entry in entries], starts, named, 0, int(starts[-1]) - 1)
-
-    def _path_for(self, file: File, *key: object) -> Path:
-        return cache.path_for(
-            "tokens", file.version, file.path.name, self.field, self.encoding, key
-        )
 
     def _batches(self, file: File) -> Iterator[list[Piece]]:
         """Pieces that go to the tokenizer in one call."""
@@ -124,19 +127,29 @@ class Corpus:
             yield batch
 
     def _count(self, file: File, entry: BinaryIO) -> cache.Summary:
-        ends = [sum(piece.ends_document for piece in batch) for batch in self._batches(file)]
-        return {"batches": len(ends), "documents": sum(ends)}
+        digest = hashlib.sha1(usedforsecurity=False)
+        ends = []
+        for batch in self._batches(file):
+            ends.append(sum(piece.ends_document for piece in batch))
+            for text, ends_document in batch:
+                digest.update(f"{len(text)} {ends_document} {text}".encode())
+        return {"batches": len(ends), "documents": sum(ends), "digest": digest.hexdigest()}
 
     def _write_tokens(
-        self, file: File, batches: range, tokenizer: Any, entry: BinaryIO
+        self, file: File, batches: range, tokenizer: Any, prefix: list[int], entry: BinaryIO
     ) -> cache.Summary:
         checksum = 0
-        for batch in islice(self._batches(file), batches.start, batches.stop):
+        begins_document = True
+        for number, batch in enumerate(islice(self._batches(file), batches.stop)):
+            if number < batches.start:
+                begins_document = batch[-1].ends_document
+                continue
             texts = [piece.text for piece in batch]
             encoded = tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
             tokens = []
             for piece, ids in zip(batch, encoded, strict=True):
-                tokens += ids
+                tokens += prefix + ids if begins_document else ids
+                begins_document = piece.ends_document
                 if piece.ends_document:
                     tokens.append(tokenizer.eos_token_id or 0)
             content = np.array(tokens, TOKEN).tobytes()
@@ -149,6 +162,13 @@ def _parts_of(batches: int) -> list[range]:
     """The batches of one file, shared out so that several ranks can work on it."""
     step = max(-(-batches // MOST_PARTS), BATCHES_IN_A_PART)
     return [range(start, start + step) for start in range(0, batches, step)]
+
+
+def _prefix_of(tokenizer: Any) -> list[int]:
+    """The special tokens that the tokenizer puts before a text, such as BOS."""
+    plain = tokenizer("a", add_special_tokens=False)["input_ids"]
+    marked = tokenizer("a")["input_ids"]
+    return marked[: marked.index(plain[0])] if plain and plain[0] in marked else []
 
 
 def _version_of(tokenizer: Any) -> str:

@@ -33,9 +33,9 @@ from .guards.tallies import TallyGuard
 from .model import build_model
 from .parallel import in_shards
 from .precision import autocast
-from .predictions import FILE, Collector, decode, read_predictions, write_predictions
+from .predictions import FILE, Collector, decode, one_for_each, read_predictions, write_predictions
 from .progress import LINE_SECONDS, Progress
-from .task import Metrics, Prediction, Task
+from .task import Metrics, Prediction, Task, defines
 from .units import Batch, Units
 
 if TYPE_CHECKING:
@@ -312,7 +312,13 @@ class Evaluator:
                 raise InputError(f"{path} does not exist. Give predictions= a file or a folder.")
             with dist.long_work("reading predictions"):
                 predictions = self.task.read_predictions(path, data)
+                if not defines(self.task, "read_predictions"):
+                    samples = Units(self.task, data, self.cfg, self.seed, False).count_samples()
+                    predictions = one_for_each(predictions, samples, path)
+                    is_limited = samples == self.cfg.limit and length_of(data) != samples
+                    self.facts = {"limited_to": samples if is_limited else None}
             self.run.on_progress()
+            self.run.update(**self.facts)
         in_place = path.resolve() == (self.run.path / FILE).resolve()
         return self.score(predictions, data, self.run.path, write=not in_place)
 

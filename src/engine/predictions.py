@@ -7,6 +7,7 @@ import io
 import json
 import math
 from codecs import BOM_UTF8
+from collections import Counter
 from collections.abc import Callable, Iterable
 from functools import cache
 from pathlib import Path
@@ -130,22 +131,40 @@ def read_predictions(path: Path) -> list[Prediction]:
         content = path.read_bytes().removeprefix(BOM_UTF8)
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Check predictions=.") from None
-    if b"\0" in content[:8]:
-        raise InputError(f"{path} holds zero bytes, as UTF-16 does. Save it as UTF-8.")
     predictions = []
     for number, line in enumerate(content.splitlines(), 1):
         if not line.strip():
             continue
         where = f"{path}, line {number}"
         try:
-            predictions.append(json.loads(line, object_hook=read_array))
+            predictions.append(json.loads(line.decode(), object_hook=read_array))
         except UnicodeDecodeError as error:
             raise InputError(f"{where} is not UTF-8 ({error}). Save it as UTF-8.") from None
         except json.JSONDecodeError as error:
-            raise InputError(f"{where} is not JSON: {error}") from None
+            raise InputError(
+                f"{where} is not JSON: {error}. Give one object a line, in UTF-8."
+            ) from None
         except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
             raise InputError(
                 f"{where} refers to an array that {binary} does not hold ({error}). Keep the two "
                 "files together, as the evaluation wrote them."
             ) from None
+        if not isinstance(predictions[-1], dict):
+            raise InputError(f"{where} is no JSON object. Give one object a line, a sample each.")
+    return predictions
+
+
+def one_for_each(predictions: list[Prediction], samples: int, path: Path) -> list[Prediction]:
+    """A file's predictions, in the order of the samples if their ids are the samples' indices."""
+    ids = [one.get("id", index) for index, one in enumerate(predictions)]
+    twice = [id for id, count in Counter(map(repr, ids)).items() if count > 1]
+    counts = f"{path} has {len(predictions):,} predictions for {samples:,} samples"
+    if twice:
+        raise InputError(f"{counts}, and {len(twice):,} of its ids come twice, such as {twice[0]}.")
+    if len(predictions) != samples:
+        raise InputError(
+            f"{counts}. Give the whole file, with the data and the eval.limit that it was made for."
+        )
+    if all(type(id) is int for id in ids) and sorted(ids) == list(range(samples)):
+        return [one for _, one in sorted(zip(ids, predictions, strict=True))]
     return predictions

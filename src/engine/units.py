@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator
-from itertools import islice
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
 from .batches.samples import read_samples
@@ -47,6 +47,13 @@ class Units:
         start = unit * self.cfg.batch_size
         indices = range(start, min(start + self.cfg.batch_size, self.length))
         return [self.collate(read_samples(self.data, indices, self.seed, "eval"))]
+
+    def count_samples(self) -> int:
+        """A stream is read for that."""
+        if not self.shards:
+            return self.length
+        shards = (read_shard(self.shards, unit, self.seed, "eval") for unit in range(self.count))
+        return sum(1 for _ in islice(chain.from_iterable(shards), self.cfg.limit))
 
     def digest_of(self, unit: int) -> str:
         """Reads the unit, only to say what is in it."""

@@ -20,10 +20,10 @@ from muster.data.files import Id, numeric_id, some
 from muster.data.images import Photo, Photos, list_photos
 from muster.data.results import read_detections
 from muster.data.shapes import corners
-from muster.engine import InputError, Metrics, Prediction, Task
+from muster.engine import InputError, Metrics, Prediction
 from muster.metrics.detection import coco_metrics
 
-from .vision import CLASS_HEAD, NO_EVALUATION_SET, Segmenter, detect, plain_name, require
+from .vision import CLASS_HEAD, PhotoTask, Segmenter, detect, plain_name, require
 
 log = logging.getLogger(__name__)
 
@@ -52,7 +52,7 @@ class Targets(Photos):
 
 
 @dataclass
-class Detection(Task):
+class Detection(PhotoTask):
     annotations: str | None = None
     images: str | None = None
     train_annotations: str | None = None
@@ -79,20 +79,12 @@ class Detection(Task):
             return Coco(list_photos(self.images), {})
         return read_coco(self.annotations, self.iou_type)
 
-    @property
-    def evaluates_on_training_data(self) -> bool:
-        """Tells `muster check` that this is meant."""
-        return not self.train_annotations
-
     def train_data(self) -> Targets:
-        if self.annotations is None:
-            raise InputError(NO_EVALUATION_SET)
+        file = self.training_annotations()
         require("scipy")  # the loss matches boxes with it
-        coco = read_coco(self.train_annotations, "bbox") if self.train_annotations else self.truth
+        coco = read_coco(file, "bbox")
         if not any(photo.annotations for photo in coco.photos):
-            raise InputError(f"{self.train_annotations or self.annotations} has no boxes.")
-        if not self.train_annotations:
-            log.info("Training on the evaluation set. data.train_annotations names a separate one.")
+            raise InputError(f"{file} has no boxes.")
         self.trained_on = self.trained_on or coco.categories
         labels = {name: n for n, name in enumerate(self.trained_on.values())}
         if new := [name for name in coco.categories.values() if name not in labels]:
@@ -110,6 +102,7 @@ class Detection(Task):
         return {"categories": [[id, name] for id, name in self.trained_on.items()]}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
         self.trained_on = dict(state.get("categories", []))
 
     def build_model(self, make: Callable[..., Any]) -> nn.Module:

@@ -1,9 +1,11 @@
 """Fine-tunes a causal language model from Hugging Face on a corpus, in full or with LoRA."""
 
+import logging
 import math
 import os
 from dataclasses import dataclass
 from functools import cached_property, partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,8 +14,11 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from muster.data import Mixture
+from muster.data.formats.shard import find_files
 from muster.data.tokens import Corpus, Tokens
 from muster.engine import InputError, Metrics, Prediction, Task, require
+
+log = logging.getLogger(__name__)
 
 PADDING = -100  # a target that cross_entropy ignores
 
@@ -38,6 +43,15 @@ def causal_lm(name: str, lora: dict[str, Any] | None = None, dtype: str = "float
     if lora is None:
         return model
     return peft.get_peft_model(model, peft.LoraConfig(**lora))
+
+
+def files_by_name(text: Any) -> dict[str, list[Path]]:
+    """The files of each corpus. A lone corpus is named ""."""
+    corpora = text if isinstance(text, dict) else {"": text}
+    return {
+        name: find_files(files if isinstance(files, list) else str(files))
+        for name, files in corpora.items()
+    }
 
 
 @dataclass
@@ -69,6 +83,7 @@ class LanguageModel(Task):
     prompt: int = 16
 
     pretrained = True
+    begins_documents = True  # as the tokenizer begins a text; a stored run keeps its own way
 
     def __post_init__(self) -> None:
         if self.context < 1 or not 0 < self.held_out <= 1:
@@ -90,25 +105,39 @@ class LanguageModel(Task):
             raise InputError(f"{self.tokenizer} has no tokenizer. Name one with task.tokenizer.")
         return tokenizer
 
+    def state_dict(self) -> dict[str, Any]:
+        return {"begins_documents": self.begins_documents}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.begins_documents = state.get("begins_documents", False)
+
     def preprocessors(self, model: nn.Module) -> list[Any]:
         return [self.encoder]
 
-    def tokenize(self, text: Any) -> dict[str, Tokens]:
-        """The tokens of each corpus, by name. A lone one is named ""."""
+    def tokenize(self, text: Any, without: Any = None) -> dict[str, Tokens]:
+        """The tokens of each corpus by name, less the files of the corpora `without`."""
         if text is None or text == {}:
             raise InputError("There is no text. Name a file or a glob with data.text=PATH.")
+        others = files_by_name(without).values() if without else []
+        left_out = {path.resolve() for files in others for path in files}
         corpora = {}
-        for name, files in text.items() if isinstance(text, dict) else [("", text)]:
-            files = files if isinstance(files, list) else str(files)
-            corpora[name] = Corpus(files, self.field, self.encoding)
-        return {name: corpus.tokenize(self.encoder) for name, corpus in corpora.items()}
+        for name, files in files_by_name(text).items():
+            kept = [path for path in files if path.resolve() not in left_out]
+            if kept and len(kept) < len(files):
+                log.info(f"Leaving {len(files) - len(kept)} of data.eval_text out of training")
+            # If both keys name the same files, that is meant.
+            corpora[name] = Corpus(kept or files, self.field, self.encoding)
+        return {
+            name: corpus.tokenize(self.encoder, self.begins_documents)
+            for name, corpus in corpora.items()
+        }
 
     @cached_property
     def parts(self) -> tuple[dict[str, Tokens], dict[str, Tokens]]:
         """Of each corpus in `text`: the tokens to train on, and those held out at its end."""
         training = {}
         held_out = {}
-        for name, tokens in self.tokenize(self.text).items():
+        for name, tokens in self.tokenize(self.text, without=self.eval_text).items():
             count = 0 if self.eval_text else max(round(len(tokens) * self.held_out), 2)
             cut = max(len(tokens) - count, 0)
             training[name] = tokens[:cut]

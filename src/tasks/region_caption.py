@@ -17,12 +17,12 @@ from torch import Tensor, nn
 from muster.data.drawing import Panel, save_samples
 from muster.data.images import Photos, list_photos
 from muster.data.regions import Region, read_regions
-from muster.data.results import read_captions
+from muster.data.results import read_region_captions
 from muster.data.shapes import Size
-from muster.engine import InputError, Metrics, Prediction, Task
+from muster.engine import InputError, Metrics, Prediction
 from muster.metrics.captions import caption_metrics
 
-from .vision import NO_EVALUATION_SET, load, load_weights, quiet, require
+from .vision import PhotoTask, load, load_weights, quiet, require
 
 log = logging.getLogger(__name__)
 
@@ -84,7 +84,7 @@ def crop(region: Region, image: Image) -> Image:
 
 
 @dataclass
-class RegionCaption(Task):
+class RegionCaption(PhotoTask):
     annotations: str | None = None
     images: str | None = None
     train_annotations: str | None = None
@@ -104,23 +104,15 @@ class RegionCaption(Task):
             return [Region(photo.id, photo.file_name) for photo in list_photos(self.images)]
         return read_regions(self.annotations)
 
-    @property
-    def evaluates_on_training_data(self) -> bool:
-        """Tells `muster check` that this is meant."""
-        return not self.train_annotations
-
     def train_data(self) -> Photos:
         """One sample for each caption."""
-        if self.annotations is None:
-            raise InputError(NO_EVALUATION_SET)
-        regions = read_regions(self.train_annotations) if self.train_annotations else self.regions
+        file = self.training_annotations()
+        regions = read_regions(file)
         pairs = [
             replace(r, annotations=[a]) for r in regions for a in r.annotations if a["caption"]
         ]
         if not pairs:
-            raise InputError(f"{self.train_annotations or self.annotations} has no captions.")
-        if not self.train_annotations:
-            log.info("Training on the evaluation set. data.train_annotations names a separate one.")
+            raise InputError(f"{file} has no captions.")
         self.training = True
         return Photos(pairs, self.train_images or self.images)
 
@@ -198,7 +190,7 @@ class RegionCaption(Task):
         ]
 
     def read_predictions(self, path: Path, data: Photos) -> list[Prediction]:
-        return read_captions(path, data.photos, self.subset)
+        return read_region_captions(path, self.regions, self.subset)
 
     def export(self, predictions: list[Prediction], data: Photos, folder: Path) -> None:
         results = [{"image_id": p["id"], "caption": p["caption"]} for p in predictions]

@@ -19,10 +19,10 @@ from muster.data.coco import read_coco
 from muster.data.files import Record
 from muster.data.images import Photo, Photos, list_photos
 from muster.data.results import one_each
-from muster.engine import InputError, Metrics, Prediction, Step, Task
+from muster.engine import InputError, Metrics, Prediction, Step
 from muster.metrics.retrieval import retrieval_metrics
 
-from .vision import NO_EVALUATION_SET, load, load_weights
+from .vision import PhotoTask, load, load_weights
 
 log = logging.getLogger(__name__)
 
@@ -111,7 +111,7 @@ class Pairs(Photos):
 
 
 @dataclass
-class Retrieval(Task):
+class Retrieval(PhotoTask):
     annotations: str | None = None
     images: str | None = None
     train_annotations: str | None = None
@@ -127,23 +127,12 @@ class Retrieval(Task):
             return list_photos(self.images)
         return read_coco(self.annotations, "caption").photos
 
-    @property
-    def evaluates_on_training_data(self) -> bool:
-        """Tells `muster check` that this is meant."""
-        return not self.train_annotations
-
     def train_data(self) -> Photos:
-        if self.annotations is None:
-            raise InputError(NO_EVALUATION_SET)
-        if self.train_annotations:
-            photos = read_coco(self.train_annotations, "caption").photos
-        else:
-            photos = self.photos
-            log.info("Training on the evaluation set. data.train_annotations names a separate one.")
-        photos = [photo for photo in photos if captions_of(photo)]
+        file = self.training_annotations()
+        photos = [photo for photo in read_coco(file, "caption").photos if captions_of(photo)]
         if len(photos) < 2:
             raise InputError(
-                f"{self.train_annotations or self.annotations} has captions for {len(photos)} "
+                f"{file} has captions for {len(photos)} "
                 "photo(s), so there is nothing to tell apart. Give a COCO captions file."
             )
         return Pairs(photos, self.train_images or self.images)

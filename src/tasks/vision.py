@@ -20,10 +20,33 @@ from muster.engine import InputError
 
 log = logging.getLogger(__name__)
 
-NO_EVALUATION_SET = (
-    "Training needs data.annotations and data.images, to evaluate on. They are trained on too, "
-    "unless data.train_annotations names another file."
-)
+
+class PhotoTask(engine.Task):
+    """A task with one COCO file to train on, and one to evaluate on."""
+
+    annotations: str | None
+    train_annotations: str | None
+    continues = False  # a run that has begun without train_annotations
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.continues = True
+
+    @property
+    def evaluates_on_training_data(self) -> bool:
+        return self.train_annotations in (None, self.annotations)
+
+    def training_annotations(self) -> str:
+        """The file to train on."""
+        if self.annotations is None:
+            raise InputError("Training needs data.annotations and data.images, to evaluate on.")
+        if not self.train_annotations and not self.continues:
+            raise InputError(
+                "There is nothing to train on: data.annotations is the evaluation set. Name the "
+                "training set with data.train_annotations, and data.train_images if its photos "
+                "lie elsewhere. To train on the evaluation set, name the same file there."
+            )
+        return self.train_annotations or self.annotations
+
 
 CLASS_HEAD = re.compile("class|score_head")  # in the names of a detector's parameters
 

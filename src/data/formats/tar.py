@@ -77,7 +77,6 @@ class Tar(Shard):
     def _scan(self, file: BinaryIO) -> tuple[list[Record], int, list[str]]:
         """The records, their checksum, and the names of the members that belong to none."""
         records: list[Record] = []
-        by_key: dict[str, Members] = {}  # Plain `tar -c` does not keep a record's files together.
         checksum = 0
         left_out = []
         for member in self._members(file):
@@ -89,21 +88,20 @@ class Tar(Shard):
                 continue
             key = name[1]
             extension = name[2].lower()
-            repeated = extension in by_key.get(key, {})
-            if repeated and records[-1][0] == key:
+            if not records or records[-1][0] != key:
+                records.append((key, {}))
+            members = records[-1][1]
+            if extension in members:
                 raise DataError(f"{self.path} holds {member.name} twice. Pack it with one of them.")
-            if repeated or key not in by_key:
-                by_key[key] = {}
-                records.append((key, by_key[key]))
-            by_key[key][extension] = (member.offset_data, member.size)
-            if _size(by_key[key]) > self.max_record_bytes:
+            members[extension] = (member.offset_data, member.size)
+            if _size(members) > self.max_record_bytes:
                 raise self.too_large(member.name)
             if member.issparse():
                 raise DataError(f"{self.path}, {member.name} is sparse. Pack it without --sparse.")
             file.seek(member.offset_data)
             checksum = zlib.crc32(member.name.encode(errors="replace"), checksum)
             checksum = zlib.crc32(file.read(member.size), checksum)
-        return records, checksum, left_out
+        return _united(records), checksum, left_out
 
     def _members(self, file: BinaryIO) -> Iterator[tarfile.TarInfo]:
         """Every member, and an error unless the file then ends as a tar file must."""
@@ -124,6 +122,20 @@ class Tar(Shard):
             raise DataError(
                 f"{self.path} is cut off or damaged {place}: {error}. Copy or pack it again."
             ) from None
+
+
+def _united(records: list[Record]) -> list[Record]:
+    """Joins the members of one key, which plain `tar -c` does not keep together.
+
+    If any name comes twice, keys do not tell records apart. Then only neighbours belong together,
+    as in WebDataset.
+    """
+    by_key: dict[str, Members] = {}
+    for key, members in records:
+        if by_key.setdefault(key, {}).keys() & members.keys():
+            return records
+        by_key[key] |= members
+    return list(by_key.items())
 
 
 def _size(members: Members) -> int:

@@ -1,18 +1,24 @@
 """What a checkpoint remembers of the training set, so that a resume can tell that it changed."""
 
+import os
+import zlib
 from collections import Counter
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from muster import dist
 from muster.data.mixture import Mixture
+from muster.engine.task import Shards
 from muster.errors import InputError
 
-from .contents import all_datasets
-from .streams import length_of
+from .contents import LONGEST_LIST, all_datasets
+from .streams import as_shards, length_of
 
 REMEDY = "Restore the data, or start a new run from these weights with train.init_from."
 MOST_NAMED = 5
+PROBE_BYTES = 4096
+PROBES = 16_384  # over all of a stream's files, which may be too large to read at each start
 
 
 def identify(data: Any, saved: dict[str, Any] | None = None) -> dict[str, Any]:
@@ -35,10 +41,33 @@ def identify(data: Any, saved: dict[str, Any] | None = None) -> dict[str, Any]:
         if hasattr(type(inner), "shard_checksums")
         for path, checksum in inner.shard_checksums()
     ]
+    if not shards and (stream := as_shards(data)):
+        shards = dist.broadcast_object(_stream_files(stream) if dist.is_main_process() else None)
     if shards:
         identity["shards"] = shards
     _require_same_on_ranks(identity)
     return identity
+
+
+def _stream_files(data: Shards) -> list[list[str]]:
+    """The files that are a stream's shards, or that a lone iterable keeps, with their checksums."""
+    named = list(data.shards)
+    if len(named) == 1:
+        for value in getattr(named[0], "__dict__", {}).values():
+            named += value[:LONGEST_LIST] if isinstance(value, list | tuple) else [value]
+    paths = [str(one) for one in named if isinstance(one, str | Path) and os.path.isfile(one)]
+    return [[path, _probe(path, max(PROBES // len(paths), 2))] for path in paths]
+
+
+def _probe(path: str, probes: int) -> str:
+    """The file's size, and a checksum of so many evenly spread pieces."""
+    size = os.path.getsize(path)
+    checksum = 0
+    with suppress(OSError), open(path, "rb") as file:  # The reader will name what it cannot open.
+        stride = max(size // min(probes, 256), PROBE_BYTES)
+        for start in *range(0, size, stride), max(size - PROBE_BYTES, 0):
+            checksum = zlib.crc32(os.pread(file.fileno(), PROBE_BYTES, start), checksum)
+    return f"{size} {checksum:x}"
 
 
 def _require_same_on_ranks(identity: dict[str, Any]) -> None:

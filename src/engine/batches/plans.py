@@ -1,7 +1,6 @@
 """Which samples make a step. A function of the seed and the step, so a resume needs no state."""
 
 import logging
-import math
 from collections import Counter
 from fractions import Fraction
 from itertools import groupby
@@ -20,6 +19,7 @@ log = logging.getLogger(__name__)
 # A longer dataset's order is computed. A table takes four bytes a sample, in every loader worker.
 LONGEST_TABLE = 20_000_000
 LONGEST_TABLE_IN_MIXTURE = 10_000
+MOST_LISTED = 50  # parts of a mixture, in the log
 
 
 class Source:
@@ -142,10 +142,12 @@ class Mix:
             data = mixture.parts[name]
             keyed = len(data) > LONGEST_TABLE_IN_MIXTURE
             self.sources.append(Source(data, float(per_step[name]), seed, keyed, name))
-            self.shares_of_rest.append(per_step[name] / rest)
+            self.shares_of_rest.append((per_step[name] / rest).as_integer_ratio())
             rest -= per_step[name]
         share_windows(self.sources)
-        for source, count in zip(self.sources, self.counts(self.max_steps), strict=True):
+        for source, count in zip(
+            self.sources[:MOST_LISTED], self.counts(self.max_steps), strict=False
+        ):
             log.info(
                 f"{source.name}: {source.batch_size / self.size:.1%} of the mixture, "
                 f"{count / source.length:,.2f} epochs of its {source.length:,} samples"
@@ -155,8 +157,8 @@ class Mix:
         """How many samples each source gives to the first `steps` batches."""
         counts = []
         rest = steps * self.size
-        for share in self.shares_of_rest:
-            counts.append(math.floor(rest * share + Fraction(1, 2)))
+        for numerator, denominator in self.shares_of_rest:  # It rounds to the nearest.
+            counts.append((2 * rest * numerator + denominator) // (2 * denominator))
             rest -= counts[-1]
         return counts
 

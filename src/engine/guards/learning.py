@@ -57,7 +57,7 @@ class NarrowWeightGuard:
 
     def __init__(self, named: Mapping[str, nn.Parameter], passed: Iterable[Optimizer]) -> None:
         """The optimizers that have `passed` are those of a run that continues."""
-        self.names = {p: name for name, p in named.items() if p.dtype in NARROW}
+        self.names: dict[Tensor, str] = {p: n for n, p in named.items() if p.dtype in NARROW}
         self.passed = {p for optimizer in passed for p in self.narrow_in(optimizer)}
 
     def narrow_in(self, optimizer: Optimizer) -> list[Tensor]:
