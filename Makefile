@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest --numprocesses=$(or $(JOBS),auto) --maxprocesses=4 --dist=loadgroup
 
-.PHONY: setup train test test-slow test-gpu lint format bench chaos pins
+.PHONY: setup train test test-slow zoo test-gpu lint format bench chaos pins
 
 setup: .venv/.dev
 
@@ -33,6 +33,9 @@ test: setup
 
 test-slow: setup
 	$(PYTEST) -m slow $(ARGS)
+
+zoo: setup
+	$(BIN)/python tests/zoo/compare.py $(ARGS)
 
 # It installs nothing, so that it runs on a node with no internet. PYTHON= comes before .venv.
 READY_PYTHON := $(if $(filter file,$(origin PYTHON)),$(wildcard $(BIN)/python))

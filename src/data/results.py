@@ -88,20 +88,18 @@ def read_region_captions(path: Path, regions: Sequence[Region], subset: bool) ->
         return read_captions(path, regions, subset)
     known_regions = Ids(images)
     known_images = Ids(images.values())
+    photos = {*known_images, *map(str, known_images)}
 
     def by_region(record: Record) -> Record:
-        if "id" not in record or "image_id" not in record:
-            return record
-        image = images.get(known_regions[record["id"]])
-        if image is not None and image != known_images[record["image_id"]]:
-            raise ValueError(f"region {record['id']} is in image {image}")
-        return {key: value for key, value in record.items() if key != "image_id"}
+        image = images.get(known_regions[record.get("id")])
+        if image is not None and image == known_images[record.get("image_id")]:
+            return record | {"image_id": record["id"], "is_matched": True}
+        return record
 
     records = parse_each(read_records(path), by_region, str(path))
-    may_be_images = all(
-        "id" not in r and known_images[r.get("image_id")] is not None for r in records
-    )
-    if may_be_images and 0 < len(records) < len(regions):
+    unsure = [r.get("image_id") for r in records if "is_matched" not in r]
+    may_be_images = unsure and all(isinstance(id, Id) and id in photos for id in unsure)
+    if may_be_images and len(records) < len(regions):
         raise DataError(
             f"{path} has captions by image_id, but the photos have several regions each. Give "
             "each caption the `id` of its region's first annotation."

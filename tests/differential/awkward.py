@@ -17,7 +17,6 @@ class Ordinary(nn.Module):
     refused = ()  # the ways in which it gets a plain message instead, and ...
     words = ""  # ... what that says
     sees_batch = False  # whether a sample's output depends on the others in its pass
-    counts_passes = False  # whether it has state that exact mode's lanes do not start afresh
     whole = False  # whether the judge takes the whole batch even where Muster has micro-batches
 
     def __init__(self):

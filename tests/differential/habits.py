@@ -145,8 +145,6 @@ class KeepsTeacherInEval(Ordinary):
 class Counter(Ordinary):
     """A warm-up that follows a number which no state dict has."""
 
-    counts_passes = True
-
     def __init__(self):
         super().__init__()
         self.steps = 0
@@ -354,8 +352,6 @@ class Normalised(Ordinary):
 
 class UnsavedBuffer(Ordinary):
     """A buffer with persistent=False that training changes all the same."""
-
-    counts_passes = True
 
     def __init__(self):
         super().__init__()

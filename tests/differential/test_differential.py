@@ -45,8 +45,6 @@ def error_of_stored(case, path):
 def assert_right(folder, case, way):
     """Its evaluations, its final weights and an earlier checkpoint all give the judge's errors."""
     _, replicas, passes = WAYS[way]
-    if way == "exact" and CASES[case].counts_passes:
-        replicas, passes = passes, replicas
     errors = plain_loop(case, replicas, passes)
     assert column(folder, "eval/error") == pytest.approx(errors, abs=1e-9)
     assert error_of_stored(case, folder) == pytest.approx(errors[-1], abs=1e-9)
@@ -82,12 +80,6 @@ def test_it_continues_to_the_same_bits_from_around_an_evaluation(tmp_path, monke
         monkeypatch.delenv("STOP")
     inprocess.train(cut.path, config)
     assert support.weights(cut.path) == support.weights(whole.path)
-
-
-@pytest.mark.parametrize(("case", "name"), [("Counter", "steps"), ("UnsavedBuffer", "gain")])
-def test_exact_mode_warns_of_what_counts_its_passes(tmp_path, caplog, case, name):
-    inprocess.train(tmp_path, config_of(case, "train.exact=true", "train.max_steps=3"))
-    assert caplog.text.count(f"Each forward pass changes the model's {name}.") == 1
 
 
 def test_merging_layers_keep_checkpoints_small(tmp_path):

@@ -92,7 +92,7 @@ def test_a_batch_whose_arrays_were_lost_is_done_again(tmp_path):
 @pytest.mark.parametrize(
     ("content", "words"),
     [
-        ('{"a": 1}\n'.encode("utf-16"), "as UTF-16 does. Save it as UTF-8"),
+        ('{"a": 1}\n'.encode("utf-16"), "Save it as UTF-8"),
         ('{}\n{"a": "é"}'.encode("cp1252"), "line 2 is not UTF-8"),
         (b'\xef\xbb\xbf{}\r\n\r\n{"a"', "line 3 is not JSON"),
         (

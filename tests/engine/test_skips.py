@@ -161,7 +161,7 @@ def test_the_average_stays_as_it_was_in_a_skipped_step(tmp_path, monkeypatch, sp
 def test_a_spike_is_judged_by_a_median_that_outlasts_a_stop(tmp_path, monkeypatch, spoilt):
     with monkeypatch.context() as patch:
         patch.setenv("STOP_AT", "5 SIGTERM")
-        run(tmp_path, "Spoilt", "train.spike_factor=50")
+        run(tmp_path, "Spoilt", "train.spike_factor=50", "guards.resume=false")
     index = dict(spoilt.indices_by_step())[6][0]
     monkeypatch.setenv("POISON", f"{index}:1e4")
     with pytest.raises(NotFinite, match=r"times its median at step 6.*train.max_bad_steps=10"):

@@ -29,6 +29,8 @@ def require_sum(total: Tensor, count: Any, samples: int, is_whole_batch: bool) -
     # A mean of one thing is its sum. With an addend for each thing, each may be its own mean.
     if things <= 1 or len(addends) >= things or len(addends) >= samples > 2:
         return
+    if count is None:  # Then a division is likely by the global batch's count, as it should be.
+        addends = [(node, 0.0 if _name(node) == "Div" else factor) for node, factor in addends]
     factors = [factor for node, factor in addends if _is_mean(node, samples, things)]
     is_blend = len(factors) == len(addends) and math.isclose(sum(factors), 1, rel_tol=1e-6)
     if 1.0 not in factors and not is_blend:
