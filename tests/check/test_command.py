@@ -76,6 +76,7 @@ def test_the_coco_tasks_pass(check, tmp_path, name):
     file = instances()
     data = [
         f"data.annotations={write(tmp_path / 'truth.json', file)}",
+        f"data.train_annotations={tmp_path / 'truth.json'}",
         f"data.images={paint(file, tmp_path / 'images')}",
     ]
     if name == "detection":

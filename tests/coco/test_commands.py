@@ -13,7 +13,8 @@ USER = Path(__file__).parent / "user"
 
 
 def data(blocks):
-    return f"data.annotations={blocks.annotations}", f"data.images={blocks.images}"
+    files = [f"data.{key}={blocks.annotations}" for key in ("annotations", "train_annotations")]
+    return *files, f"data.images={blocks.images}"
 
 
 def captions(file):

@@ -14,6 +14,7 @@ from support import local, train
 def test_transformers_loads_an_exported_detector(tmp_path, blocks):
     run, folder = tmp_path / "run", tmp_path / "exported"
     task = "task=detection", f"data.annotations={blocks.annotations}"
+    task += (f"data.train_annotations={blocks.annotations}",)
     task += f"data.images={blocks.images}", f"model.name={blocks.detector}"
     train(run, *task, "train.batch_size=3", "train.epochs=1", "train.strategy=fsdp", *local(2)).ok()
     export.main([str(run), str(folder)])

@@ -40,6 +40,7 @@ def test_detr_is_fine_tuned_on_categories_of_ones_own(tmp_path):
     kept = [a for a in file["annotations"] if a["category_id"] in ids]
     file["annotations"] = [a | {"category_id": ids[a["category_id"]]} for a in kept]
     task = "task=detection", f"data.annotations={write(tmp_path / 'own.json', file)}", photos()
+    task += (f"data.train_annotations={tmp_path / 'own.json'}",)
     task += "model.image_size={shortest_edge:256,longest_edge:384}", "task.flip=false"
     task += "train.batch_size=2", "train.max_steps=6", "train.log_every=1"
     train(run, *task, "schedule.warmup_steps=0").ok(PATIENCE)

@@ -124,6 +124,7 @@ def command(walls):
     return (
         "task=retrieval",
         f"data.annotations={walls.annotations}",
+        f"data.train_annotations={walls.annotations}",
         f"data.images={walls.images}",
         f"model.vision={walls.vision}",
         f"model.text={walls.text}",
@@ -145,7 +146,7 @@ def predicted(task, model, batch_size):
 
 
 def test_embeddings_do_not_depend_on_padding_and_a_photo_needs_no_caption(walls):
-    task = Retrieval(walls.annotations, walls.images)
+    task = Retrieval(walls.annotations, walls.images, train_annotations=walls.annotations)
     model = task.build_model(towers(walls, image_size=24))
     alone = predicted(task, model, 1)
     torch.testing.assert_close(alone, predicted(task, model, 14))
@@ -158,7 +159,7 @@ def test_embeddings_do_not_depend_on_padding_and_a_photo_needs_no_caption(walls)
 
 
 def test_a_file_of_embeddings_must_cover_every_photo_and_caption(walls, tmp_path):
-    task = Retrieval(walls.annotations, walls.images)
+    task = Retrieval(walls.annotations, walls.images, train_annotations=walls.annotations)
     data = task.eval_data()
     records = [
         {"id": photo.id, "image": row, "captions": [row] * len(photo.annotations)}
@@ -213,7 +214,7 @@ def test_the_temperature_has_a_floor():
 @pytest.fixture(scope="module")
 def plain_loop(walls):
     """CLIP's loss as its paper writes it, on whole batches. Gives the losses and the weights."""
-    task = Retrieval(walls.annotations, walls.images)
+    task = Retrieval(walls.annotations, walls.images, train_annotations=walls.annotations)
     seed_all(0, "model")
     model = task.build_model(towers(walls)).train()
     cfg = SimpleNamespace(batch_size=10, max_steps=STEPS, micro_batch_size=None, drop_last=False)

@@ -25,6 +25,11 @@ from muster.tasks.region_caption import RegionCaption, crop, load_captioner
 from muster.tasks.vision import detect, load_detector
 
 
+def on_one_set(task, annotations, *more, **options):
+    """A task that trains on the file that it is evaluated on."""
+    return task(annotations, *more, train_annotations=annotations, **options)
+
+
 @torch.no_grad()
 def predicted(task, make):
     data = task.eval_data()
@@ -43,14 +48,14 @@ def test_a_new_head_keeps_the_rows_of_known_labels(blocks, labels):
 
 def test_categories_are_matched_by_name_to_the_stored_ones(blocks, tmp_path, caplog):
     caplog.set_level(logging.INFO)
-    trainer = Detection(blocks.annotations, blocks.images)
+    trainer = on_one_set(Detection, blocks.annotations, blocks.images)
     trainer.train_data()
     file, ids = instances(), {1: 90, 7: 0, 90: 1}
     for record in file["categories"] + file["annotations"]:
         key = "id" if "name" in record else "category_id"
         record[key] = ids[record[key]]
     file["categories"].append({"id": 5, "name": "mauve"})
-    task = Detection(str(write(tmp_path / "other.json", file)), blocks.images)
+    task = on_one_set(Detection, str(write(tmp_path / "other.json", file)), blocks.images)
     task.load_state_dict(json.loads(json.dumps(trainer.state_dict())))
     task.build_model(partial(load_detector, blocks.detector))
     assert task.category_of == {0: 90, 1: 0, 2: 1}
@@ -79,7 +84,9 @@ def test_targets_leave_out_crowds_and_stay_on_their_objects(blocks, tmp_path):
     file = instances(2)
     first, second, third, fourth = file["annotations"]
     second["iscrowd"], third["bbox"], fourth["bbox"] = 1, [200, 0, 5, 5], [48, 32, 500, 500]
-    data = Detection(str(write(tmp_path / "truth.json", file)), blocks.images).train_data()
+    data = on_one_set(
+        Detection, str(write(tmp_path / "truth.json", file)), blocks.images
+    ).train_data()
     centres = set()
     for _ in range(40):
         target, image = data[0]
@@ -95,7 +102,7 @@ def test_targets_leave_out_crowds_and_stay_on_their_objects(blocks, tmp_path):
 
 @pytest.mark.parametrize("kind", ["Detr", "Yolos"])
 def test_photos_of_two_shapes_and_one_without_objects(blocks, tmp_path, kind):
-    task = Detection(blocks.annotations, blocks.images, flip=False)
+    task = on_one_set(Detection, blocks.annotations, blocks.images, flip=False)
     target, wide = task.train_data()[0]
     model = task.build_model(partial(load_detector, str(tiny_detector(tmp_path, ["x"], kind))))
     tall, nothing = wide.rotate(90, expand=True), {key: value[:0] for key, value in target.items()}
@@ -114,7 +121,9 @@ def test_photos_of_two_shapes_and_one_without_objects(blocks, tmp_path, kind):
 
 @pytest.mark.parametrize("iou_type", ["bbox", "segm"])
 def test_exported_detections_score_the_same_in_pycocotools(blocks, tmp_path, iou_type):
-    task = Detection(blocks.annotations, blocks.images, iou_type=iou_type, segmenter=blocks.sam)
+    task = on_one_set(
+        Detection, blocks.annotations, blocks.images, iou_type=iou_type, segmenter=blocks.sam
+    )
     task.train_data()
     predictions = predicted(task, partial(load_detector, blocks.detector))
     task.export(predictions, task.eval_data(), tmp_path)
@@ -155,7 +164,7 @@ def test_a_crop_stays_inside_its_photo():
 
 
 def test_the_caption_loss_is_a_sum_over_tokens(blocks):
-    task = RegionCaption(blocks.annotations, blocks.images)
+    task = on_one_set(RegionCaption, blocks.annotations, blocks.images)
     data = task.train_data()
     data.photos[1].annotations[0]["caption"] = "green"
     model = task.build_model(partial(load_captioner, None, blocks.encoder, blocks.decoder)).eval()
@@ -166,7 +175,7 @@ def test_the_caption_loss_is_a_sum_over_tokens(blocks):
 
 
 def test_a_saved_captioner_loads_by_its_folder(blocks, tmp_path):
-    task = RegionCaption(blocks.annotations, blocks.images, max_tokens=3)
+    task = on_one_set(RegionCaption, blocks.annotations, blocks.images, max_tokens=3)
     model = load_captioner(None, blocks.encoder, blocks.decoder)
     for part in (model, model.processor, model.tokenizer):
         part.save_pretrained(tmp_path)
@@ -177,7 +186,9 @@ def test_a_saved_captioner_loads_by_its_folder(blocks, tmp_path):
 
 
 def test_a_chat_model_is_asked_and_only_its_answer_is_kept(blocks, tmp_path):
-    task = RegionCaption(blocks.annotations, blocks.images, prompt="a plain", max_tokens=3)
+    task = on_one_set(
+        RegionCaption, blocks.annotations, blocks.images, prompt="a plain", max_tokens=3
+    )
     model = load_captioner(str(tiny_chat_model(tmp_path, blocks.decoder)), "", "")
     captions = [p["caption"].split() for p in predicted(task, lambda: model)]
     assert len(captions) == 10 and all(0 < len(words) <= 3 for words in captions)
@@ -210,6 +221,13 @@ def test_a_region_outside_its_photo_is_found_before_a_model_loads(blocks, tmp_pa
 def test_training_asks_at_once_for_a_set_to_evaluate_on(blocks, task):
     with pytest.raises(InputError, match=r"Training needs data\.annotations"):
         task(images=blocks.images, train_annotations=blocks.annotations).train_data()
+
+
+@pytest.mark.parametrize("task", [Detection, RegionCaption])
+def test_it_trains_on_the_evaluation_set_only_if_told_to(blocks, task):
+    with pytest.raises(InputError, match=r"data\.train_annotations"):
+        task(blocks.annotations, blocks.images).train_data()
+    assert len(on_one_set(task, blocks.annotations, blocks.images).train_data())
 
 
 def test_a_folder_that_holds_no_model_is_named(tmp_path):

@@ -35,7 +35,7 @@ def assert_same(folder, reference):
 def test_each_sample_once_and_in_order(tmp_path, run, reference, ranks, workers):
     folder, trace = tmp_path / "scored", tmp_path / "trace"
     evaluate(folder, ranks, run, MANY, f"eval.workers={workers}", trace=trace).ok()
-    assert sorted(traced(trace, "eval")) == list(range(41))
+    assert sorted(traced(trace, "predicted")) == list(range(41))
     predictions = lines(folder / "predictions.jsonl")
     assert [(one["id"], one["index"]) for one in predictions] == [(n, n) for n in range(41)]
     assert_same(folder, reference)
@@ -68,7 +68,7 @@ def test_it_continues_with_the_batches_that_are_left(tmp_path, run, reference, r
     with (folder / "predictions.partial").open("a") as file:
         file.write('[20, [{"index": 4')
     evaluate(folder, then, run, *paced, trace=tmp_path / "trace").ok()
-    assert sorted(traced(tmp_path / "trace", "eval")) == [
+    assert sorted(traced(tmp_path / "trace", "predicted")) == [
         n for n in range(41) if n // 2 not in kept
     ]
     assert_same(folder, reference)
@@ -83,7 +83,7 @@ def test_arrays_reach_score_as_arrays_across_ranks_and_a_kill(tmp_path, run):
     assert (metrics["bytes"], metrics["pixels"]) == (41 * 3 * 2, 5 * sum(range(41)))
     assert evaluate(folder, 2, run, *options, fault="predict 4 1 SIGKILL").wait().code != 0
     evaluate(folder, 3, run, *options, trace=tmp_path / "trace").ok()
-    assert 0 < len(set(traced(tmp_path / "trace", "eval"))) < 41
+    assert 0 < len(set(traced(tmp_path / "trace", "predicted"))) < 41
     assert_same(folder, tmp_path / "alone")
     arrays = [(one / "predictions.bin").read_bytes() for one in (folder, tmp_path / "alone")]
     assert arrays[0] == arrays[1]
@@ -96,7 +96,7 @@ def test_a_crash_in_scoring_loses_no_prediction(tmp_path, run, reference):
     assert evaluate(folder, 2, run, MANY, fault="score 1 0 raise").wait().code == 1
     assert lines(folder / "predictions.jsonl") == lines(reference / "predictions.jsonl")
     evaluate(folder, 1, run, MANY, trace=trace).ok()
-    assert not trace.exists()
+    assert not traced(trace, "predicted")
     assert_same(folder, reference)
 
 

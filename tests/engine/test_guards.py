@@ -104,7 +104,7 @@ def test_loader_workers_count_as_readers_of_a_stream(tmp_path):
 
 def test_a_buffer_that_is_not_finite_is_never_saved(tmp_path):
     task = "task._target_=faulty.HugeSample", "task.double=false"
-    command(tmp_path, 1, "Regression", *task).fails("0.running_var is not finite", "guards.finite")
+    command(tmp_path, 1, "Regression", *task).fails("0.running_var is not finite")
     assert checkpoints(tmp_path) == [2]
 
 

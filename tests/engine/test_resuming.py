@@ -236,7 +236,7 @@ def test_an_evaluation_continues_after_a_full_disk(small_disk, unbroken, tmp_pat
     evaluate(*command).fails("Cannot write", "predictions.partial", "No space left on device")
     enlarge()
     evaluate(*command, trace=trace).ok()
-    assert 0 < len(traced(trace, "eval")) < 3500
+    assert 0 < len(traced(trace, "predicted")) < 3500
     predictions = support.lines(f"{disk}/scored/predictions.jsonl")
     assert [one["index"] for one in predictions] == list(range(4000))
 

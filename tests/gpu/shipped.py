@@ -75,7 +75,8 @@ def photos(folder):
 
     truth = made.instances()
     annotations = made.write(folder / "truth.json", truth)
-    return f"data.annotations={annotations} data.images={made.paint(truth, folder / 'images')}"
+    files = f"data.annotations={annotations} data.train_annotations={annotations}"
+    return f"{files} data.images={made.paint(truth, folder / 'images')}"
 
 
 def detector_and_segmenter(folder):

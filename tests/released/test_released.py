@@ -19,13 +19,15 @@ def copy_of(name, folder):
     return shutil.copytree(HERE / name, folder / name, symlinks=True)
 
 
-def assert_reaches(run, name):
-    expected = load_file(HERE / "expected" / f"{name}.safetensors")
+def assert_reaches(run, name, stored=HERE):
+    expected = load_file(stored / "expected" / f"{name}.safetensors")
     reached = tensors(run)
     # A bias before BatchNorm has a gradient of pure rounding, which Adam scales up.
-    for noisy in ("blocks.0.0.bias", "blocks.1.0.bias", "running_mean"):
-        for key in [key for key in expected if key.endswith(noisy)]:
-            del expected[key], reached[key]
+    left_out = ["blocks.0.0.bias", "blocks.1.0.bias", "running_mean"]
+    if "ema" in name:  # The releases did not average the statistics.
+        left_out.append("running_var")
+    for key in [key for key in expected if key.endswith(tuple(left_out))]:
+        del expected[key], reached[key]
     torch.testing.assert_close(reached, expected, atol=1e-4, rtol=0)
 
 
@@ -66,7 +68,7 @@ def test_an_evaluation_does_only_what_is_left(tmp_path):
     scored = copy_of("evaluation", tmp_path)
     trace = tmp_path / "trace"
     support.evaluate(scored, "checkpoint=sweep/0", cwd=tmp_path, env={"TRACE": trace}).ok()
-    assert traced(trace, "eval") == [4, 5, 6]
+    assert traced(trace, "predicted") == [4, 5, 6]
     expected = lines(HERE / "expected" / "predictions.jsonl")
     predictions = lines(scored / "predictions.jsonl")
     assert predictions == [pytest.approx(one, abs=1e-5) for one in expected]

@@ -154,6 +154,8 @@ class Toy(Task):
         fault("predict")
         time.sleep(self.pause)
         errors = self.errors(model, batch).square().sum(1)
+        for index in batch["index"].tolist():
+            trace("predicted", index)
         pairs = zip(batch["index"], errors, strict=True)
         return [{"index": index, "error": error} for index, error in pairs]
 
