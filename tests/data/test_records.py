@@ -205,3 +205,10 @@ def test_a_shard_that_changes_while_in_use_is_named(tmp_path):
     write_shard(tmp_path / "0000.jsonl", range(10, 14))
     with pytest.raises(DataError, match=r"0000\.jsonl has changed while in use"):
         records[0]
+
+
+def test_a_key_that_comes_back_is_another_record_as_in_webdataset(tmp_path):
+    names = "a.txt", "a.cls", "b.txt", "b.cls", "a.txt", "a.cls"
+    tar = write_tar(tmp_path / "a.tar", [(name, b"%d" % n) for n, name in enumerate(names)])
+    pairs = [(record["txt"], record["cls"]) for record in Records(tar)]
+    assert pairs == [(b"0", b"1"), (b"2", b"3"), (b"4", b"5")]

@@ -6,6 +6,7 @@ import tracemalloc
 import numpy as np
 import pytest
 import torch
+from pycocotools import mask
 
 from muster.engine import InputError
 from muster.engine.predictions import Collector, decode, read_predictions, write_predictions
@@ -106,3 +107,10 @@ def test_a_bad_file_of_predictions_is_named(tmp_path, content, words):
     (tmp_path / "mine.jsonl").write_bytes(content)
     with pytest.raises(InputError, match=words):
         read_predictions(tmp_path / "mine.jsonl")
+
+
+def test_a_mask_of_pycocotools_is_taken_with_its_bytes():
+    rle = mask.encode(np.asfortranarray(np.eye(4, dtype=np.uint8)))
+    assert isinstance(rle["counts"], bytes)
+    (stored,) = decode(encoded([{"segmentation": rle}], keep_arrays=False))
+    assert (mask.decode(stored["segmentation"]) == np.eye(4)).all()

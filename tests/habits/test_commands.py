@@ -1,12 +1,14 @@
 """Habits at the command line, and on several ranks."""
 
+import shutil
+
 import pytest
 import yaml
 from engine.toys import INTERRUPTED, column
 from habits.running import files_of
 
 import support
-from support import evaluate, lines, local, muster, result
+from support import evaluate, lines, local, muster, result, weights
 
 pytestmark = pytest.mark.slow
 SECRET = "hf_0123456789abcdef"
@@ -65,6 +67,20 @@ def test_a_file_that_does_not_cover_the_data_is_not_scored(tmp_path, fault):
     evaluate(tmp_path / "broken", "task=classifier", f"predictions={file}").fails("200")
 
 
+def test_score_may_not_read_what_each_rank_has_added_up(tmp_path):
+    train(tmp_path / "scored", *local(2), task="ScoresItsTally").fails("changes self.seen")
+    train(tmp_path / "unused", *local(2), task="Tallies").ok()
+
+
+def test_a_finished_run_without_checkpoints_is_not_overwritten(tmp_path):
+    train(tmp_path).ok()
+    shutil.rmtree(tmp_path / "checkpoints")
+    before = weights(tmp_path), column(tmp_path), result(tmp_path), files_of(tmp_path, "*.yaml")
+    train(tmp_path, "train.max_steps=50").fails("checkpoint")
+    after = weights(tmp_path), column(tmp_path), result(tmp_path), files_of(tmp_path, "*.yaml")
+    assert after == before
+
+
 def test_a_collective_in_score_is_named_at_once(tmp_path):
     process = train(tmp_path, *local(2), task="GathersInScore").wait(100)
     assert process.code == 1
@@ -80,7 +96,7 @@ def test_a_collective_in_the_loss_is_refused_only_in_exact_mode(tmp_path):
 
 def test_fsdp_leaves_a_users_exception_as_it_is(tmp_path):
     train(tmp_path, *local(2), "train.strategy=fsdp", task="ComplainsOfSharding").wait()
-    assert result(tmp_path)["cause"].endswith("RuntimeError: my own sharding is wrong")
+    assert "RuntimeError: my own sharding is wrong\n" in result(tmp_path)["cause"]
 
 
 def test_fsdp_takes_a_parameter_of_no_elements(tmp_path):

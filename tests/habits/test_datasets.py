@@ -143,23 +143,3 @@ def test_set_step_changes_it_for_workers_and_after_a_resume(tmp_path, workers):
     assert_continues(tmp_path, DataChangesItself, f"train.workers={workers}")
     train(tmp_path / "plain", ScalesInLoss)
     assert weights(tmp_path / "whole") == weights(tmp_path / "plain")
-
-
-class Tallies(Classifier):
-    def __init__(self, token):
-        self.seen = []
-
-    def predict(self, model, batch):
-        self.seen += batch[1].tolist()
-        return super().predict(model, batch)
-
-
-class ScoresItsTally(Tallies):
-    def score(self, predictions, data):
-        return {"loss": sum(self.seen)}
-
-
-def test_score_may_not_read_what_predict_has_added_up(tmp_path):
-    with pytest.raises(InputError, match=r"predict\(\) changes self\.seen"):
-        train(tmp_path / "scored", ScoresItsTally)
-    assert train(tmp_path / "unused", Tallies)["samples"] == 200

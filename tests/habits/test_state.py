@@ -13,7 +13,6 @@ from torch import nn
 
 from muster.engine import InputError
 from muster.engine.guards import resume
-from support import weights
 
 
 class Warming(nn.Module):
@@ -173,15 +172,6 @@ class FirstGroupFrozen(Classifier):
 
 def test_groups_keep_the_order_that_the_task_gave(tmp_path):
     assert_continues(tmp_path, FirstGroupFrozen)
-
-
-def test_a_finished_run_without_checkpoints_is_not_overwritten(tmp_path):
-    train(tmp_path, Classifier)
-    shutil.rmtree(tmp_path / "checkpoints")
-    before = weights(tmp_path), column(tmp_path)
-    with pytest.raises(InputError, match="checkpoint"):
-        train(tmp_path, Classifier, "train.max_steps=50")
-    assert (weights(tmp_path), column(tmp_path)) == before
 
 
 def test_a_file_that_nfs_holds_back_does_not_stop_a_resume(tmp_path):

@@ -200,3 +200,11 @@ def test_a_large_snapshot_is_refused(project):
     with pytest.raises(RunError, match=r"dist\.snapshot_mb is 2.*table\.py"):
         take(project, limit_mb=2)
     assert not (take(project, exclude=["lib/table.py"], limit_mb=2) / "path0/lib/table.py").exists()
+
+
+def test_a_snapshot_is_no_more_open_than_the_code(project):
+    (project / "lib").chmod(0o750)
+    project.chmod(0o700)
+    code = take(project)
+    assert code.stat().st_mode & 0o777 == 0o700
+    assert (code / "path0" / "lib").stat().st_mode & 0o027 == 0

@@ -64,6 +64,11 @@ def test_an_evaluation_does_only_what_is_left(tmp_path):
     for name, time in json.loads((HERE / "times.json").read_text()).items():
         os.utime(tmp_path / name, ns=(time, time))
     scored = copy_of("evaluation", tmp_path)
+    # The toy task has been edited since, which would start the evaluation again.
+    provenance = json.loads((scored / "provenance.json").read_text())
+    for start in provenance["starts"]:
+        start["code"] = {}
+    (scored / "provenance.json").write_text(json.dumps(provenance))
     trace = tmp_path / "trace"
     support.evaluate(scored, "checkpoint=sweep/0", cwd=tmp_path, env={"TRACE": trace}).ok()
     assert traced(trace, "predicted") == [4, 5, 6]

@@ -110,3 +110,17 @@ class MixesUp(Classifier):
         own = F.cross_entropy(logits, labels, reduction="sum")
         other = F.cross_entropy(logits, labels[others], reduction="sum")
         return 0.7 * own + 0.3 * other, len(labels)
+
+
+class Tallies(Classifier):
+    def __init__(self, token):
+        self.seen = []
+
+    def predict(self, model, batch):
+        self.seen += batch[1].tolist()
+        return super().predict(model, batch)
+
+
+class ScoresItsTally(Tallies):
+    def score(self, predictions, data):
+        return {"loss": sum(self.seen)}

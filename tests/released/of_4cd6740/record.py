@@ -11,6 +11,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+import zlib
 from pathlib import Path
 
 from runs import HERE, RUNS, SWEEP, write_data
@@ -32,12 +33,16 @@ def keep(name):
     """Copies a folder without its logs, and without this machine's paths and name."""
     kept = shutil.copytree(name, HERE / name, True, shutil.ignore_patterns("logs", ".*"))
     private = {RELEASE: "/muster", Path.cwd(): "/muster", f'"{socket.gethostname()}"': '"node"'}
-    for pattern in ("result.json", "provenance.json", "multirun.yaml", "config.yaml"):
+    for pattern in ("result.json", "provenance.json", "multirun.yaml", "config.yaml", "state.json"):
         for file in kept.rglob(pattern):
             text = file.read_text()
             for old, new in private.items():
                 text = text.replace(str(old), new)
             file.write_text(text)
+    for file in kept.rglob("manifest.json"):
+        manifest = json.loads(file.read_text())
+        manifest["checksums"]["state.json"] = zlib.crc32(file.with_name("state.json").read_bytes())
+        file.write_text(json.dumps(manifest, indent=2) + "\n")
 
 
 def record_runs():
