@@ -17,19 +17,24 @@ import harness
 import torch
 from torch import Tensor, nn
 
-from muster.engine import Task, buffers, evaluate, state
+from muster.engine import Task, buffers, evaluate, loss, state
 from muster.engine.checkpoint import model_state
-from muster.engine.guards import passes
+from muster.engine.guards import data, learning, passes, resume, tallies
 from muster.tasks import digits
 
 GUARDS = {
-    state: ["check_training_data", "require_same_state", "require_same_terms"],
+    state: ["check_training_data", "require_one_split", "require_same_state", "require_same_terms"],
     state.TrainState: ["audit"],
     evaluate: ["check_evaluation_data"],
+    loss: ["require_sum"],
     model_state: ["fingerprints"],
     model_state.ModelState: ["__init__", "notice_changes"],
     passes.PassGuard: ["state"],
-    buffers.Buffers: ["fingerprints", "warn_of_losses"],
+    buffers.Buffers: ["fingerprints", "require_same"],
+    data.HookGuard: ["__init__", "check"],
+    learning.NarrowWeightGuard: ["check"],
+    resume.ResumeGuard: ["__init__", "record", "prove"],
+    tallies.TallyGuard: ["read", "check"],
 }
 running: list[Callable[..., Any]] = []  # One guard may call another.
 

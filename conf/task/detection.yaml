@@ -16,8 +16,8 @@ task:
 data:
   annotations: null # a COCO file; without one, the whole folder is predicted and nothing scored
   images: null
-  train_annotations: null # default: the two above
-  train_images: null
+  train_annotations: null # needed for training
+  train_images: null # default: images
 
 objective: {metric: AP, mode: max}
 

@@ -14,8 +14,8 @@ task:
 data:
   annotations: null # a COCO file; without one, each photo is captioned and nothing scored
   images: null
-  train_annotations: null # default: the two above
-  train_images: null
+  train_annotations: null # needed for training
+  train_images: null # default: images
 
 objective: {metric: CIDEr, mode: max}
 

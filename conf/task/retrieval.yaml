@@ -10,8 +10,8 @@ task:
 data:
   annotations: null # a COCO captions file; without one, each photo is embedded and nothing scored
   images: null
-  train_annotations: null # default: the two above
-  train_images: null
+  train_annotations: null # needed for training
+  train_images: null # default: images
 
 objective: {metric: mean_recall, mode: max}
 

@@ -1,5 +1,6 @@
 """Tar shards and plain iterables."""
 
+import shutil
 from collections import Counter
 
 import pytest
@@ -79,3 +80,16 @@ def test_an_iterable_dataset_loses_nothing_to_ranks_or_workers(tmp_path):
 def test_what_a_stream_cannot_do_is_refused(tmp_path, sizes, options, words):
     write_tars(tmp_path / "tars", sizes)
     train(tmp_path / "run", 1, TARS, options, tars=tmp_path / "tars").fails(words)
+
+
+def test_a_resume_refuses_a_shard_that_has_changed(tmp_path):
+    tars, run = tmp_path / "tars", tmp_path / "run"
+    write_tars(tars, [12, 7, 3])
+    command = run, 1, "task._target_=toy.Tars"
+    train(*command, tars=tars, fault="loss 2 0 SIGTERM").wait()
+    tars.rename(tmp_path / "kept")
+    write_tars(tars, [11, 8, 3])
+    train(*command, tars=tars).fails("has changed")
+    shutil.rmtree(tars)
+    shutil.copytree(tmp_path / "kept", tars)
+    train(*command, tars=tars).ok()
