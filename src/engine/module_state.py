@@ -34,19 +34,24 @@ class SetUp:
 
     def __init__(self, modules: dict[str, nn.Module]) -> None:
         self.modules = modules
-        self.wiring = {name: private.wiring(module) for name, module in modules.items()}
+        self.children = {name: list(module.children()) for name, module in modules.items()}
+        self.hooks = {name: private.hooks_of(module) for name, module in modules.items()}
         self.before = {name: dict(vars(module)) for name, module in modules.items()}
 
     def flags(self) -> set[str]:
-        """The names of the changed flags of each rewired module, or else of its nearest parent."""
-        found: set[str] = set()
-        for name, module in self.modules.items():
-            if private.wiring(module) == self.wiring[name]:
-                continue
-            while not (flags := self._changed_flags(name)) and name:
-                name = name.rpartition(".")[0]
-            found |= flags
-        return found
+        """The names of the changed flags of each such module, or else of its nearest parent."""
+        modules = self.modules.items()
+        swapped = [name for name, one in modules if list(one.children()) != self.children[name]]
+        hooked = [name for name, one in modules if private.hooks_of(one) != self.hooks[name]]
+        of_swaps = {flag for name in swapped for flag in self._nearest_flags(name, set())}
+        # Hooks have a flag of their own, which may lie above that of a swap.
+        hooked = [name for name in hooked if name not in swapped]
+        return of_swaps.union(*(self._nearest_flags(name, of_swaps) for name in hooked))
+
+    def _nearest_flags(self, name: str, taken: set[str]) -> set[str]:
+        while not (flags := self._changed_flags(name) - taken) and name:
+            name = name.rpartition(".")[0]
+        return flags
 
     def _changed_flags(self, name: str) -> set[str]:
         before = self.before[name]

@@ -31,6 +31,7 @@ def parameters_of(optimizer: Optimizer) -> list[nn.Parameter]:
 
 def clip_gradients(parameters: list[nn.Parameter], max_norm: float | None) -> Tensor:
     """Returns the gradient's norm, and then limits it to `max_norm` if there is one."""
+    parameters = [p for p in parameters if p.numel()]  # FSDP does not shard an empty one.
     if max_norm:
         return nn.utils.clip_grad_norm_(parameters, max_norm)
     return nn.utils.get_total_norm([p.grad for p in parameters if p.grad is not None])

@@ -41,10 +41,10 @@ def unsaved_buffer_names(module: nn.Module) -> set[str]:
     return module._non_persistent_buffers_set
 
 
-def wiring(module: nn.Module) -> tuple[Any, ...]:
-    """What tells the module's hooks and children from other ones."""
+def hooks_of(module: nn.Module) -> tuple[Any, ...]:
+    """What tells the module's hooks, and a `forward` that was put on it, from other ones."""
     hooks = module._forward_pre_hooks, module._forward_hooks, module._backward_hooks
-    return *map(tuple, hooks), tuple(module._modules.values()), vars(module).get("forward")
+    return *map(tuple, hooks), vars(module).get("forward")
 
 
 def saved(node: Any, name: str, default: Any = None) -> Any:

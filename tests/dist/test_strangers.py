@@ -19,4 +19,5 @@ def test_a_hello_without_the_secret_is_dropped():
         message = {"hello": hello | {"world_size": 2}, "secret": hub.secret}
         member.sendall(json.dumps(message).encode() + b"\n")
         wait_until(lambda: hub.members)
-        hub.stop()
+        hub.closing = True
+        hub.join()

@@ -9,6 +9,16 @@ from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
 TWO_RANKS = "dist=local", "dist.nproc=2"
+# What is refused for a true reason, with the words that the message must hold.
+REFUSED = {
+    # Each rank would find other ranges for its activations.
+    "masked:ibert, continued": "updates the buffer ibert.embeddings",
+    "masked:ibert, fsdp": "updates the buffer ibert.embeddings",
+    # It calls layer.forward(), which passes by FSDP's hooks.
+    "masked:squeezebert, fsdp": "FSDP cannot do what the task",
+    # Its hooks multiply a sharded gradient by a whole matrix.
+    "causal:llama:OSFConfig, fsdp": "FSDP cannot do what the task",
+}
 
 
 def sweep(command, folder, jobs, *overrides, **env):
@@ -60,8 +70,10 @@ def faults(cases, folder):
     for number, case in enumerate(cases):
         errors = plain(case)
         for way, results in ways.items():
-            if text := fault(way, results[number], *errors):
-                found[f"{case}, {way}"] = text
+            where = f"{case}, {way}"
+            text = fault(way, results[number], *errors)
+            if text and not (where in REFUSED and REFUSED[where] in text):
+                found[where] = text
     return found
 
 

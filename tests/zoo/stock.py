@@ -57,11 +57,10 @@ ADAPTERS = {
 }
 
 
-class FixedBatchNorm(torch.nn.BatchNorm2d):
+def fix_statistics(norm):
     """Live statistics would follow the number of ranks, as they do in plain DDP."""
-
-    def train(self, mode=True):
-        return super().train(False)
+    norm.eval()
+    norm.train = lambda mode=True: None
 
 
 def small_config(model_type):
@@ -89,9 +88,8 @@ def model(case):
             config = getattr(peft, adapter[0].replace("Dora", "Lora"))
             built = peft.get_peft_model(built, config(**ADAPTERS.get(adapter[0], LINEAR)))
     for module in built.modules():
-        if type(module) is torch.nn.BatchNorm2d:
-            module.__class__ = FixedBatchNorm
-            module.eval()
+        if isinstance(module, torch.nn.BatchNorm1d | torch.nn.BatchNorm2d):
+            fix_statistics(module)
     return built
 
 

@@ -5,11 +5,11 @@ import pytest
 from support import ROOT, Process
 
 CASES = {
-    "decoders": "causal:llama causal:gpt2 causal:mixtral causal:mamba causal:big_bird",
-    "others": "seq2seq:t5 masked:deberta-v2 image:resnet image:swin audio:wav2vec2",
+    "decoders": "causal:llama causal:gpt2 causal:mixtral causal:mamba masked:big_bird",
+    "others": "seq2seq:t5 masked:mobilebert image:resnet image:swin audio:wav2vec2",
     "adapters": (
         "causal:llama:LoraConfig causal:llama:AdaLoraConfig causal:llama:PrefixTuningConfig "
-        "causal:llama:IA3Config causal:llama:VeraConfig"
+        "causal:llama:IA3Config causal:llama:VBLoRAConfig"
     ),
 }
 

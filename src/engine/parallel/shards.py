@@ -60,10 +60,15 @@ def independent(blocks: list[nn.Module], model: nn.Module) -> list[nn.Module]:
     """The blocks that share no parameter with the rest. The others are sharded with the root."""
 
     def uses(module: nn.Module) -> Counter[nn.Parameter]:
-        return Counter(p for owner in module.modules() for p in owner.parameters(recurse=False))
+        return Counter(p for _, p in module.named_parameters(remove_duplicate=False))
 
     overall = uses(model)
-    return [block for block in blocks if all(n == overall[p] for p, n in uses(block).items())]
+    paths = Counter(module for _, module in model.named_modules(remove_duplicate=False))
+    return [
+        block
+        for block in blocks
+        if all(paths[block] * n == overall[p] for p, n in uses(block).items())
+    ]
 
 
 def places_of(model: nn.Module) -> dict[str, Places]:
