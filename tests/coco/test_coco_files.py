@@ -121,9 +121,8 @@ def test_repairs_are_logged_once_and_a_clean_file_not_at_all(tmp_path, caplog):
     read_coco(write(tmp_path / "clean.json", file), "bbox")
     assert not caplog.messages
     FORMS["no area"](file), FORMS["ids from 0"](file)
-    truth = str(write(tmp_path / "truth.json", file))
-    task = Detection(truth, train_annotations=truth)
-    task.train_data(), task.eval_data()
+    task = Detection(str(write(tmp_path / "truth.json", file)))
+    task.eval_data(), task.eval_data()
     [message] = [m for m in caplog.messages if "Repaired" in m]
     assert "missing area" in message and "(10)" in message and "repeated or missing (1)" in message
 
