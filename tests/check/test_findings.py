@@ -56,7 +56,6 @@ NORMAL = {
     "Sound train.exact=true train.micro_batch_size=4 train.ema=0.9": [SPLIT, LOADED, RANKS],
     "Sound train.strategy=fsdp train.activation_checkpointing=true": [SPLIT, RANKS],
     f"Sound {ON_PLATEAU} +schedule.threshold=2": [EVALUATED],
-    "Mixup": [SPLIT],
     "VeryNoisy train.batch_size=8": [SPLIT],
     "Contrastive train.micro_batch_size=6": [SPLIT, RANKS],
     "DividedAlready": [SPLIT],
@@ -79,15 +78,11 @@ def test_what_the_docs_call_normal_passes(checks_of, case):
 
 MEAN = {SPLIT: "a mean for a sum"}
 FAULTS = {
-    "Mean": MEAN | {RANKS: "in the loss"},
     "Mean train.micro_batch_size=1 +model.norm=false": MEAN,
     "MeanWithCountOfOne": MEAN,
-    "MeanWithNoCount": MEAN,
+    "MeanWithNoCount": {SPLIT: "returns a mean with None for its count"},
     "MeanTerm": {SPLIT: "the logged term entropy"},
-    "NoisyMean": MEAN,
-    "VeryNoisyMean train.batch_size=8": MEAN,
-    "ContrastiveMean": MEAN,
-    "PhasesMean": {SPLIT: "train/head"},
+    "Mixup": {SPLIT: "as mixup does"},
     "NotGathered": {SPLIT: "gather_features"},
     "NotGathered train.micro_batch_size=1 +model.norm=false": {SPLIT: "gather_features"},
     "ClippedGradient": {SPLIT: "not linear"},
@@ -99,7 +94,7 @@ FAULTS = {
     "EvaluatesInTrainingMode": {EVALUATED: "changes the model's 1.running_mean"},
     "UnsavedScale": {LOADED: "predict() gives another 'loss'"},
     "TalliesOnTheTask": {RANKS: "score() gives another samples"},
-    "IdsFromSet": {HASHES: "in the data", RANKS: "guards.data"},
+    "IdsFromSet": {HASHES: "in the data", RANKS: "is not the same on rank 0 and rank 1"},
     "GeneratorInData": dict.fromkeys([RESUMED, WORKERS, RANKS], "in the data"),
     "DiesOnTwoRanks": {RANKS: "rank 1 died"},
 }
@@ -113,6 +108,16 @@ def test_a_fault_is_found_with_its_place(checks_of, case):
         verdict = checks.attempt(name)
         assert verdict.outcome == "FAILED", name
         assert words in verdict.text + verdict.remedy
+
+
+@pytest.mark.parametrize(
+    "case",
+    ["Mean", "NoisyMean", "VeryNoisyMean train.batch_size=8", "ContrastiveMean", "PhasesMean"],
+)
+def test_a_mean_for_a_sum_stops_the_first_run(checks_of, case):
+    ((name, verdict),) = checks_of(case)
+    assert (name, verdict.outcome) == (FIRST, "FAILED")
+    assert "returns a mean" in verdict.text
 
 
 def test_an_error_in_the_first_run_is_the_only_finding(checks_of):
