@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import torch.distributed as td
 
 from . import wire
+from .garbage import gc_paused
 from .group import get_default_group, get_dist_info, get_rank, get_world_size
 from .hub import name_ranks
 from .identity import DistError
@@ -171,7 +172,7 @@ def collect_results(
     """
     results = None
     problem = ""
-    with wire.gc_paused():
+    with gc_paused():
         try:
             size = operator.index(size)
             share = _own_share(list(part), size, indices)

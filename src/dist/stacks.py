@@ -6,8 +6,10 @@ import threading
 import time
 import traceback
 from contextlib import suppress
+from types import FrameType
 from typing import Any
 
+from .garbage import gc_paused
 from .sentry import dump_stacks
 
 PATIENCE_SECONDS = 0.5  # for the device and the children to answer
@@ -17,10 +19,19 @@ device: Any = None
 pipe: int | None = None  # to which this process and its forks write their stacks when asked
 
 
+def _calls(thread: int) -> list[tuple[FrameType, int]]:
+    """A thread's frames with their line numbers, the latest first."""
+    # In Python 3.11 a collection can start while a frame is fetched. If that lets the thread
+    # run on, the frame is gone by then, and the process dies of SIGSEGV.
+    with gc_paused():
+        frame = sys._current_frames().get(thread)
+        return list(traceback.walk_stack(frame)) if frame else []
+
+
 def describe(thread: int) -> str:
     """The stack of a thread that makes no progress, and what it may be waiting for."""
-    frame = sys._current_frames().get(thread)
-    lines = ["".join(traceback.format_stack(frame, limit=12)).rstrip()]
+    stack = traceback.StackSummary.extract(reversed(_calls(thread)[:12]))
+    lines = ["".join(stack.format()).rstrip()]
     if thread != threading.main_thread().ident:
         return lines[0]
     deadline = time.monotonic() + PATIENCE_SECONDS
@@ -55,7 +66,5 @@ def _busy_child(deadline: float) -> list[str]:
 
 def is_in_debugger(thread: int) -> bool:
     """Whether the thread waits for a person."""
-    frame = sys._current_frames().get(thread)
-    calls = traceback.walk_stack(frame) if frame else ()
-    modules = [call.f_globals.get("__name__") or "" for call, _ in calls]
+    modules = [call.f_globals.get("__name__") or "" for call, _ in _calls(thread)]
     return any(module in ("bdb", "pdb") or "pydevd_frame" in module for module in modules)

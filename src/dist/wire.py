@@ -1,18 +1,18 @@
 """Objects between ranks. Large tensors and arrays travel as they lie in memory, with no copy."""
 
 import ctypes
-import gc
 import io
 import mmap
 import pickle
 from array import array
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from itertools import accumulate
 from typing import Any
 
 import torch
 
+from .garbage import gc_paused
 from .group import side_group
 from .torch_private import source_rank
 
@@ -25,18 +25,6 @@ HUGE_PAGE = 2 << 20
 ALIGNMENT = 64
 FAN_OUT = 8
 OBJECTS, RESULTS, NUMBERS = range(3)  # Tags, which keep kinds of messages apart.
-
-
-@contextmanager
-def gc_paused() -> Iterator[None]:
-    """Unpickling many objects sets off collections that find nothing, and take most of the time."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()
 
 
 def _bytes_of(tensor: torch.Tensor) -> pickle.PickleBuffer:
@@ -84,7 +72,7 @@ def pack(value: Any) -> tuple[Packet, bool]:
 
 def unpack(packet: Packet) -> Any:
     """The object in a packet. Its tensors use the packet's memory."""
-    with gc_paused():
+    with gc_paused():  # Many new objects set off collections that find nothing.
         return pickle.loads(packet[0], buffers=packet[1:])
 
 

@@ -63,7 +63,7 @@ def test_it_continues_with_the_batches_that_are_left(tmp_path, run, reference, r
     folder, paced = tmp_path / "scored", (MANY, "task.pause=0.01")
     first = evaluate(folder, ranks, run, *paced, fault=f"predict 4 any {deed}").wait()
     assert first.code == (-9 if deed == "SIGKILL" else INTERRUPTED), first.output
-    kept = {unit for unit, _ in lines(folder / "predictions.partial")[1:]}
+    kept = {unit for unit, *_ in lines(folder / "predictions.partial")[1:]}
     assert len(kept) >= (3 if deed == "SIGKILL" else 4)
     with (folder / "predictions.partial").open("a") as file:
         file.write('[20, [{"index": 4')
@@ -143,6 +143,7 @@ def test_weights_of_another_model_are_refused(tmp_path, run):
 @pytest.mark.slow
 def test_a_file_of_predictions_is_scored_without_a_model(tmp_path, reference):
     file = f"predictions={reference / 'predictions.jsonl'}"
-    support.evaluate(tmp_path / "scored", "task=toy", file, "model._target_=no.such").ok()
+    support.evaluate(tmp_path / "scored", "task=toy", MANY, file, "model._target_=no.such").ok()
     assert_same(tmp_path / "scored", reference)
+    support.evaluate(tmp_path / "other", "task=toy", file).fails("41 predictions for 7 samples")
     support.evaluate(tmp_path / "part", "task=toy", file, "eval.limit=2").fails("eval.limit=null")

@@ -23,20 +23,20 @@ from support import result
 
 # On two ranks: the task, and the words of its error or of its warning.
 STOPPED = {
-    "ChangesRateInScore": ["head.weight on rank 1 differs", "score()", "guards.weights=false"],
+    "ChangesRateInScore": ["head.weight on rank 1 differs", "score()"],
     "UpdatesFromItsBatch": ["trunk.0.bias on rank 1 differs", "after_step"],
+    "KeepsCentre": ["updates the buffer centre from its own samples"],
     "TermsByRank": ["['a'] on rank 0, and ['b'] on rank 1"],
-    "LabelsByRank": ["training set, sample ", "(its item 1)", "a set", "guards.data=false"],
+    "LabelsByRank": ["training set, sample ", "(its item 1)", "a set"],
     "CollatesByRank": ["in a batch with", "collated item 1"],
     "EvaluatesByRank": ["evaluation set, sample 0 is not the same on rank 0 and rank 1"],
     "SplitsByRank": ["record 0 of shard 0", "do not split them by rank"],
-    "ShufflesByClock": ["other records each time", "guards.data=false"],
+    "ShufflesByClock": ["other records each time"],
 }
 COMPLETED = {
     "RoundsDifferently": None,
     "TeacherInLoss": None,
     "PathsByRank": None,
-    "KeepsCentre": "The buffer centre depends on the samples",
     "OwnGenerator": "is not the same when it is read again (its item 0)",
     "AugmentsItsStream": "is not the same when it is read again (its item 0)",
 }

@@ -103,7 +103,7 @@ def test_the_last_few_and_the_best_are_kept(tmp_path, unbroken):
     evaluate(tmp_path / "best", 1, run / "checkpoints" / "best").ok()
     assert result(tmp_path / "best")["metrics"]["error"] == errors[0]
     files = {path.name for path in (run / "checkpoints" / "best").iterdir()}
-    assert files == {"manifest.json", "state.json", "rank0.safetensors"}
+    assert files - {"next_step.json"} == {"manifest.json", "state.json", "rank0.safetensors"}
 
 
 @pytest.mark.slow
@@ -220,7 +220,8 @@ def small_disk(tmp_path):
 def test_a_full_disk_is_named_and_the_earlier_checkpoint_stands(small_disk, unbroken, ranks):
     (disk, enlarge), heavy = small_disk, "model.ballast=130000"  # 1.6 MB a checkpoint
     run = f"{disk}/run"
-    train(run, ranks, heavy).fails("Cannot write", "step_00000005", "No space left on device")
+    # The third save fills the disk in the background, so another file may be the first to notice.
+    train(run, ranks, heavy).fails(f"Cannot write {run}/", "No space left on device")
     assert sorted(os.listdir(f"{run}/checkpoints")) == ["step_00000002", "step_00000004"]
     assert result(run)["status"] == "failed"
     enlarge()

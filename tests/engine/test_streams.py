@@ -41,11 +41,13 @@ def test_uneven_shards_continue_where_they_were(tmp_path, tars, options):
 
 
 @pytest.mark.slow
-def test_a_pass_has_each_record_once_and_a_resume_decodes_none_again(tmp_path, tars):
+def test_a_pass_has_each_record_once_and_a_resume_decodes_one_batch_again(tmp_path, tars):
     run, trace = tmp_path / "run", tmp_path / "trace"
     train(run, 1, TARS, tars=tars, trace=trace, fault="loss 3 0 SIGTERM").wait()
     train(run, 1, TARS, tars=tars, trace=trace).ok()
     order = traced(trace, "train")
+    assert order[30:40] == order[40:50]  # The stopped run has noted the loss of its next step.
+    del order[30:40]
     passes = [tuple(order[start : start + 23]) for start in range(0, 138, 23)]
     assert len(order) == 140
     assert all(sorted(one) == list(range(23)) for one in passes)

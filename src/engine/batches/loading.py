@@ -14,7 +14,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 from muster.dist import DistError, marks, signals
-from muster.dist.wire import gc_paused
+from muster.dist.garbage import gc_paused
 from muster.engine import private
 from muster.errors import InputError
 
