@@ -50,8 +50,11 @@ class Average:
         if self.decay is None:
             return
         present = {name: widened(tensor) for name, tensor in self.sources().items()}
-        averages = [self.values[name] for name in present]
-        private.lerp_each_(averages, list(present.values()), 1 - self.decay)
+        # Under FSDP the parameters are shards and the buffers are not. One call cannot take both.
+        trained = self.parameters.trained.keys()
+        for names in filter(None, (present.keys() & trained, present.keys() - trained)):
+            averages = [self.values[name] for name in names]
+            private.lerp_each_(averages, [present[name] for name in names], 1 - self.decay)
         for name in self.infinite & present.keys():
             value = self.values[name]
             value.copy_(torch.where(value.isfinite(), value, present[name]))

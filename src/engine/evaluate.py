@@ -52,7 +52,7 @@ COLLECTIVE_IN_SCORE = (
     "The task's score() or export() calls a collective of torch.distributed, as compute() of "
     "torchmetrics does, but only rank 0 runs them. They get every rank's predictions, so compute "
     "the metrics from those alone. For torchmetrics, make the metric inside score(), with "
-    "sync_on_compute=False."
+    "sync_on_compute=False. A model in shards calls one too: to run it, set eval.strategy=ddp."
 )
 
 

@@ -130,7 +130,8 @@ def test_missing_photos_are_listed_before_a_model_loads(tmp_path, command):
     file = instances()
     (paint(file, tmp_path) / "9.png").unlink()
     file["images"][0]["file_name"] = "../secret.png"
-    task = "task=detection", f"data.annotations={write(tmp_path / 'truth.json', file)}"
+    truth = write(tmp_path / "truth.json", file)
+    task = "task=detection", f"data.annotations={truth}", f"data.train_annotations={truth}"
     task += f"data.images={tmp_path}", f"model.name={tmp_path}"  # a folder with no model
     refused(command(tmp_path / "run", *task), "9.png: missing", "secret.png: leads outside")
 

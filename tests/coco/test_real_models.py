@@ -55,7 +55,8 @@ def test_the_joined_captioner_trains_and_is_evaluated(tmp_path):
     run, scored = tmp_path / "run", tmp_path / "scored"
     truth = write(tmp_path / "captions.json", first_photos("captions", 2))
     task = "task=region_caption", f"data.annotations={truth}", photos(), "task.meteor=false"
-    task += "train.batch_size=5", "train.max_steps=6", "train.log_every=1", "task.max_tokens=12"
+    task += f"data.train_annotations={truth}", "task.max_tokens=12"
+    task += "train.batch_size=5", "train.max_steps=6", "train.log_every=1"
     train(run, *task, "schedule.warmup_steps=0").ok(PATIENCE)
     losses = [row["train/loss"] for row in lines(run / "metrics.jsonl")]
     assert losses[-1] < losses[0] - 1

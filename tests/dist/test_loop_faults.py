@@ -70,10 +70,15 @@ def test_ranks_differ_in_dataset_length(start, loop):
 
 
 @slow
-@pytest.mark.parametrize("loop", COMMANDS)
-def test_a_task_calls_a_collective_on_one_rank(start, tmp_path, loop):
+@pytest.mark.parametrize(
+    ("loop", "words"),
+    [
+        ("train", ["Ranks call different collectives", "rank 1", "barrier"]),
+        ("evaluate", ["predict() calls a collective", "rank 1"]),
+    ],
+)
+def test_a_task_calls_a_collective_on_one_rank(start, tmp_path, loop, words):
     ranks = start(loop, "stray call", 1)
-    words = "Ranks call different collectives", "rank 1", "barrier"
     assert_survivors_fail(ranks, None, tmp_path / "stamp", 10, *words)
 
 

@@ -118,7 +118,7 @@ def a_captioner_is_trained_and_writes_captions(on, folder):
 @check(needs=COCO)
 def grounded_captions_are_the_cpus(on, folder):
     detector, segmenter = detector_and_segmenter(folder)
-    images = photos(folder).split()[1]
+    images = photos(folder).split()[-1]
     task = f"task=grounded_caption {images} model.detector={detector} model.segmenter={segmenter}"
     task += " model.threshold=0 eval.limit=2"
     ok(on.evaluate(folder / "run", 1, task) + CPU.evaluate(folder / "cpu", 1, task))
