@@ -43,7 +43,8 @@ def test_the_default_task_learns_digits(tmp_path):
     assert start["command"] == [str(ROOT / "train.py")]
     assert start["versions"]["torch"].startswith("2.")
     if (ROOT / ".git").exists():
-        assert start["git"]["commit"] == Process("git", "rev-parse", "HEAD").ok().stdout.strip()
+        head = Process("git", "-C", ROOT, "rev-parse", "HEAD").ok().stdout.strip()
+        assert start["git"]["commit"] == head
 
 
 def test_local(tmp_path, alone):

@@ -147,11 +147,14 @@ def test_on_the_simulated_device(alone, tmp_path):
     assert result(scored)["metrics"]["sum"] == pytest.approx(column(alone, "eval/sum")[-1], 1e-4)
 
 
-@pytest.mark.parametrize(
-    ("task", "words"), [("RunsInScore", "eval.strategy=ddp"), ("OnMeta", "deferred_init = True")]
-)
-def test_what_cannot_be_right_is_refused(tmp_path, task, words):
-    train(tmp_path, 2, f"task._target_=shards.large.{task}").fails(words)
+def test_score_may_not_run_a_model_in_shards(tmp_path):
+    process = train(tmp_path, 2, "task._target_=shards.large.RunsInScore").wait()
+    assert process.code == 1
+    assert "eval.strategy=ddp" in result(tmp_path)["cause"]
+
+
+def test_a_model_on_the_meta_device_is_refused(tmp_path):
+    train(tmp_path, 2, "task._target_=shards.large.OnMeta").fails("deferred_init = True")
 
 
 def test_a_task_exports_in_its_own_way(sharded, tmp_path):
