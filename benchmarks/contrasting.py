@@ -24,8 +24,8 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, TensorDataset
 
-from muster.engine.batches.orders import TableOrder
-from muster.engine.batches.seeds import seed_all
+from muster.engine.parts.seeds import seed_all
+from muster.engine.reading.orders import TableOrder
 
 HERE = Path(__file__).resolve()
 RANKS = 2

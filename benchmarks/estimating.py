@@ -23,14 +23,14 @@ from transformers import AutoModelForCausalLM, LlamaConfig
 from muster import dist
 from muster.app.config import typed
 from muster.engine import Phase
-from muster.engine.batches.sampler import MicroBatch, Share
+from muster.engine.batches import Batch, MicroBatch
 from muster.engine.config import TrainSettings
-from muster.engine.loss import Loss
-from muster.engine.model import recompute_activations
-from muster.engine.parallel.fsdp import Sharded
-from muster.engine.precision import LossScaler
-from muster.engine.progress import Stopwatch
-from muster.engine.step import Step
+from muster.engine.parts.loss import Loss
+from muster.engine.parts.model import recompute_activations
+from muster.engine.parts.precision import LossScaler
+from muster.engine.parts.progress import Stopwatch
+from muster.engine.parts.step import Step
+from muster.engine.strategies.fsdp import FullySharded
 from muster.tasks.language_model import LanguageModel
 from muster.view.table import format_table
 
@@ -52,7 +52,7 @@ class Tracker(MemTracker):
 
 
 def agree_alone(call: str, problem: str = "", numbers: Sequence[float] = ()) -> list[float]:
-    """In place of `dist.meet`, whose few numbers the fake group cannot carry."""
+    """In place of `dist.all_reduce_numbers`, whose few numbers the fake group cannot carry."""
     return list(numbers)
 
 
@@ -76,20 +76,22 @@ def estimate(ranks: int, layers: int, lora: bool, dtype: torch.dtype) -> float:
     with fake_mode:
         make_fake(model)
     recompute_activations(task.blocks(model.train()))
-    parallel = Sharded(model, task.blocks, settings, CPU, Stopwatch())  # Its mesh must be real.
+    strategy = FullySharded(
+        model, task.blocks, settings, CPU, Stopwatch()
+    )  # Its mesh must be real.
     with fake_mode:
-        trained = list(parallel.parameters.trained.values())
+        trained = list(strategy.parameters.trained.values())
         optimizer = torch.optim.AdamW(trained)
         scaler = LossScaler(settings.train, CPU)
-        loss = Loss(Phase("loss", task.loss, [optimizer]), parallel, scaler, seed=0)
+        loss = Loss(Phase("loss", task.loss, [optimizer]), strategy, scaler, seed=0)
         tokens = torch.zeros(1, CONTEXT, dtype=torch.long)
-        batch = Share(ranks, [MicroBatch(range(1), (tokens, tokens))])
+        batch = Batch(ranks, [MicroBatch(range(1), (tokens, tokens))])
 
         tracker = Tracker()
         tracker.track_external(*(parameter.to_local() for parameter in model.parameters()))
         with tracker:
             for number in (1, 2):  # The second has the optimizer's state.
-                parallel.forward_backward(loss, trained, batch, Step(number, 2, [optimizer], print))
+                strategy.forward_backward(loss, trained, batch, Step(number, 2, [optimizer], print))
                 optimizer.step()
     td.destroy_process_group()
     return tracker.get_tracker_snapshot("peak")[CPU]["Total"] / 1e9
@@ -113,7 +115,7 @@ def main() -> None:
     parser.add_argument("--ranks", type=int, nargs="+", default=[8, 64])
     parser.add_argument("--layers", type=int, default=32)
     args = parser.parse_args()
-    dist.meet = agree_alone
+    dist.all_reduce_numbers = agree_alone
     warnings.simplefilter("ignore", UserWarning)  # torch's, about fake tensors
     rows = []
     for name, recipe in RECIPES.items():

@@ -26,7 +26,7 @@ from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 from muster import dist
-from muster.dist import network
+from muster.dist.monitor import network
 from muster.engine import Metrics, Prediction, Task
 from muster.engine.config import EvalConfig, Objective, Settings
 from muster.engine.evaluate import Evaluator

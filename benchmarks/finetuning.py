@@ -24,7 +24,7 @@ from finetuning_peers import BATCH, CLIP, CONTEXT, EVERY, KEPT, LOG_EVERY, RANKS
 from harness import ROOT, Row
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from muster.engine.batches.seeds import seed_of
+from muster.engine.parts.seeds import seed_of
 
 MODEL = "distilbert/distilgpt2"
 EVAL_WINDOWS = 16

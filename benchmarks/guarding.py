@@ -17,24 +17,25 @@ import harness
 import torch
 from torch import Tensor, nn
 
-from muster.engine import Task, buffers, evaluate, loss, state
+from muster.engine import Task, evaluate, train
 from muster.engine.checkpoint import model_state
-from muster.engine.guards import data, learning, passes, resume, tallies
+from muster.engine.guards import data, learning, passes, resume, tallies, weights
+from muster.engine.parts import buffers, loss
 from muster.tasks import digits
 
 GUARDS = {
-    state: ["check_training_data", "require_one_split", "require_same_state", "require_same_terms"],
-    state.TrainState: ["audit"],
+    train: ["check_training_data", "require_one_split", "require_storable"],
     evaluate: ["check_evaluation_data"],
     loss: ["require_sum"],
     model_state: ["fingerprints"],
     model_state.ModelState: ["__init__", "notice_changes"],
     passes.PassGuard: ["state"],
     buffers.Buffers: ["fingerprints", "require_same"],
-    data.HookGuard: ["__init__", "check"],
-    learning.NarrowWeightGuard: ["check"],
+    data.HookGuard: ["__init__", "before_save"],
+    learning.NarrowWeightGuard: ["after_update"],
     resume.ResumeGuard: ["__init__", "record", "prove"],
     tallies.TallyGuard: ["read", "check"],
+    weights.SameStateGuard: ["before_save"],
 }
 running: list[Callable[..., Any]] = []  # One guard may call another.
 

@@ -31,7 +31,8 @@ import pyarrow
 import pyarrow.parquet
 
 from muster.data import Records
-from muster.engine.batches.sampler import Sampler
+from muster.engine.batches import Batches as MusterBatches
+from muster.engine.batches import make_batches
 
 RECORDS = 20_000
 SHARD_RECORDS = 5_000
@@ -91,15 +92,15 @@ def batched(samples: Iterable[Sample]) -> Batches:
         yield batch
 
 
-def sampler_of(data: Any, collate: Callable[[list[Any]], Any] = list) -> Sampler:
+def sampler_of(data: Any, collate: Callable[[list[Any]], Any] = list) -> MusterBatches:
     cfg: Any = SimpleNamespace(
         batch_size=BATCH, micro_batch_size=None, drop_last=False, max_steps=None, epochs=1
     )
     task: Any = SimpleNamespace(collate=collate)
-    return Sampler(task, data, cfg, 0, lambda size: [range(size)])
+    return make_batches(task, data, cfg, 0, lambda size: [range(size)])
 
 
-def epoch_of(sampler: Sampler) -> Batches:
+def epoch_of(sampler: MusterBatches) -> Batches:
     return (sampler.fetch(done).micro_batches[0].data for done in range(sampler.max_steps))
 
 

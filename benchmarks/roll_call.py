@@ -24,11 +24,12 @@ import psutil
 import torch.distributed as td
 from harness import Row
 
-from muster.dist import Identity, marks, network
-from muster.dist.hub import Hub
+from muster.dist import Identity
 from muster.dist.identity import LOOPBACK
-from muster.dist.rollcall import RollCall
-from muster.dist.store import FOREVER, open_store, take_roll
+from muster.dist.monitor import marks, network
+from muster.dist.monitor.hub import Hub
+from muster.dist.monitor.rollcall import RollCall
+from muster.dist.monitor.store import FOREVER, open_store, take_roll
 
 FORKS = multiprocessing.get_context("fork")
 HOSTS = 4

@@ -28,12 +28,11 @@ from torch.utils._pytree import tree_leaves
 
 from muster import dist
 from muster.app.config import typed
-from muster.dist import network
+from muster.dist.monitor import network
 from muster.engine import Task
 from muster.engine.checkpoint.reading import Checkpoint, published
 from muster.engine.config import TrainSettings
-from muster.engine.state import Makers
-from muster.engine.train import Trainer
+from muster.engine.train import Makers, Trainer
 from muster.runs.folder import RunFolder
 from muster.runs.loggers import Loggers
 

@@ -24,7 +24,7 @@ from torch.distributed.fsdp import fully_shard
 from transformers import AutoConfig, GPT2Tokenizer, LlamaConfig, LlamaForCausalLM
 
 from muster import cli
-from muster.dist import network
+from muster.dist.monitor import network
 
 # Without the first, glibc keeps freed blocks, and a process seems to hold what it once held.
 ENVIRONMENT = {"MALLOC_MMAP_THRESHOLD_": "1048576", "PYTHONHASHSEED": "0", "OMP_NUM_THREADS": "1"}

@@ -6,7 +6,7 @@ from stopwatch import begin_step
 from torch import Tensor, nn
 
 from muster.engine import Task
-from muster.engine.step import Step
+from muster.engine.parts.step import Step
 
 
 class Regression(Task):

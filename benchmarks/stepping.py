@@ -28,7 +28,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from muster.engine import Task
-from muster.engine.batches.seeds import seed_all, seed_of
+from muster.engine.parts.seeds import seed_all, seed_of
 
 WARM_UP, LOG_EVERY, RATE = 20, 10, 1e-4
 HERE = Path(__file__).resolve()

@@ -3,7 +3,7 @@
 from stopwatch import begin_step
 from torch import nn
 
-from muster.engine.step import Step
+from muster.engine.parts.step import Step
 from muster.tasks.language_model import LanguageModel
 
 

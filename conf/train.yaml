@@ -15,6 +15,9 @@ defaults:
 resume: null # a run folder to continue, with its stored config
 fork: null # a checkpoint from which a new run branches off, with its run's config
 
+trainer:
+  _target_: muster.engine.Trainer # or a subclass with its own train_step
+
 train:
   max_steps: null
   epochs: 1 # the length where max_steps is null

@@ -22,8 +22,8 @@ from torch.optim.lr_scheduler import LambdaLR
 
 import muster
 from muster.engine import Task
-from muster.engine.batches.sampler import Sampler
-from muster.engine.batches.seeds import seed_all
+from muster.engine.batches import make_batches
+from muster.engine.parts.seeds import seed_all
 from muster.tasks.digits import Pictures, SmallCNN
 from support import ROOT, Process, lines, local, result
 
@@ -68,7 +68,7 @@ def names_in(example):
 
 def batches(data):
     cfg = SimpleNamespace(batch_size=BATCH, max_steps=STEPS, micro_batch_size=None, drop_last=False)
-    sampler = Sampler(Task(), data, cfg, 0, lambda size: [range(size)])
+    sampler = make_batches(Task(), data, cfg, 0, lambda size: [range(size)])
     return [sampler.fetch(done).micro_batches[0].data for done in range(STEPS)]
 
 

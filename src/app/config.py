@@ -32,7 +32,7 @@ T = TypeVar("T")
 SETTINGS = {"train": TrainSettings, "evaluate": EvalSettings}
 SOURCE_KEYS = {"train": ("resume", "fork"), "evaluate": ("checkpoint",)}  # Each names a run.
 INPUT_KEYS = ("resume", "fork", "checkpoint", "predictions")
-TRAINING_ONLY = ("train", "optim", "schedule", "logger", "resume", "fork")
+TRAINING_ONLY = ("train", "trainer", "optim", "schedule", "logger", "resume", "fork")
 OTHER_KEYS = ("task", "data", "model", "dist", "repeats", "weights_entry", "guards")
 DIRECTIONS = {"min": "minimize", "max": "maximize"}
 # Stands for ${hydra:runtime.output_dir} until rank 0 has named the folder.

@@ -11,10 +11,10 @@ from hydra.errors import HydraException
 from torch import nn
 
 from muster.app.loading import build, open_run
-from muster.engine.building import materialize
 from muster.engine.checkpoint.exporting import is_a, save_adapter
 from muster.engine.checkpoint.loading import load_weights
 from muster.engine.guards.fingerprints import fingerprints
+from muster.engine.lazy.building import materialize
 from muster.engine.task import defines
 from muster.errors import InputError
 from muster.runs.files import writing

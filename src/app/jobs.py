@@ -1,19 +1,20 @@
 """What each rank does with a config: builds the objects that it names, and runs the engine."""
 
 import os
+from collections.abc import Callable
 from functools import partial
 from typing import TypeVar
 
 import torch
 
 from muster.app.config import RUN_FOLDER, typed, without_scheduler
-from muster.app.makers import Config, Maker, build_task
+from muster.app.makers import Config, Maker, build_task, find
 from muster.app.schedulers import scheduler_maker
 from muster.engine import Metrics, Task
 from muster.engine import evaluate as evaluation
 from muster.engine.config import EvalSettings, Settings, TrainSettings
-from muster.engine.state import Makers
-from muster.engine.train import Trainer
+from muster.engine.train import Makers, Trainer
+from muster.errors import InputError
 from muster.runs.credentials import map_text, reveal
 from muster.runs.folder import RunFolder
 from muster.runs.loggers import Loggers
@@ -26,14 +27,27 @@ def train(config: Config, run: RunFolder, device: torch.device) -> Metrics:
     public = with_folder(config, run)  # Loggers pass it on, so it keeps its secrets hidden.
     config, settings, task = prepare(TrainSettings, config, run)
     loggers = {name: Maker("logger", node) for name, node in (config.get("logger") or {}).items()}
-    make = Makers(
-        model=Maker("model", config["model"]),
-        optimizer=Maker("optim", config["optim"]),
-        loggers=partial(Loggers, loggers, run.path, public),
-    )
+    make = makers(config, settings, partial(Loggers, loggers, run.path, public))
+    return trainer_maker(config)(task, make, settings, run, device).train()
+
+
+def makers(config: Config, settings: TrainSettings, loggers: Callable[[int], Loggers]) -> Makers:
+    """What builds the config's model, optimizer and scheduler."""
+    make = Makers(Maker("model", config["model"]), Maker("optim", config["optim"]), loggers)
     if "_target_" in config["schedule"]:
         make.scheduler = scheduler_maker(config["schedule"], settings.objective)
-    return Trainer(task, make, settings, run, device).train()
+    return make
+
+
+def trainer_maker(config: Config) -> Callable[..., Trainer]:
+    """The class that `trainer._target_` names, with the keys beside it as its arguments."""
+    node = {"_target_": "muster.engine.Trainer"} | (config.get("trainer") or {})
+    kind = find("trainer", node)
+    if not (isinstance(kind, type) and issubclass(kind, Trainer)):
+        raise InputError(
+            f"trainer._target_ is {node['_target_']}. Name a subclass of muster.engine.Trainer."
+        )
+    return Maker("trainer", node)
 
 
 def evaluate(config: Config, run: RunFolder, device: torch.device) -> Metrics:

@@ -18,10 +18,10 @@ from torch import nn
 import hydra_plugins.muster_launcher  # noqa: F401  Hydra misses it in an editable install.
 from muster.app import config as configs
 from muster.app.makers import Config, Maker, build_task
-from muster.engine.batches.seeds import seed_all
-from muster.engine.building import construct, materialize
 from muster.engine.checkpoint.loading import load_weights
 from muster.engine.checkpoint.weights import Weights, read_weights_here
+from muster.engine.lazy.building import construct, materialize
+from muster.engine.parts.seeds import seed_all
 from muster.engine.task import Task
 from muster.errors import InputError
 from muster.runs import provenance

@@ -12,7 +12,7 @@ from muster import dist
 from muster.app import arguments
 from muster.app.config import as_text, typed
 from muster.engine import InputError, Task
-from muster.engine.batches.seeds import seed_all
+from muster.engine.parts.seeds import seed_all
 
 log = logging.getLogger(__name__)
 

@@ -9,8 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from muster.engine.digests import SIMPLE, digest
+from muster.engine.guards.digests import SIMPLE, digest
 from muster.engine.guards.fingerprints import fingerprints
+from muster.engine.parts.layout import whole
 
 SKETCH_SIZE = 2048
 GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
@@ -61,11 +62,9 @@ def sketch_gradients(parameters: Mapping[str, nn.Parameter]) -> dict[str, np.nda
     """
     sketches = {}
     for name, parameter in parameters.items():
-        gradient: Any = parameter.grad
-        if gradient is None:
+        if parameter.grad is None:
             continue
-        if hasattr(gradient, "full_tensor"):
-            gradient = gradient.full_tensor()
+        gradient = whole(parameter.grad)
         flat = (torch.view_as_real(gradient) if gradient.is_complex() else gradient).flatten()
         if len(flat) > SKETCH_SIZE:
             rows = nn.functional.pad(flat, (0, -len(flat) % SKETCH_SIZE)).view(-1, SKETCH_SIZE)

@@ -14,8 +14,9 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from muster.dist import Identity, network
+from muster.dist import Identity
 from muster.dist.identity import LOOPBACK
+from muster.dist.monitor import network
 
 from .trial import Failure, Trace, Trial
 

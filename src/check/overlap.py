@@ -3,9 +3,9 @@
 from typing import Any
 
 from muster.engine import Task
-from muster.engine.batches.seeds import seed_all
-from muster.engine.batches.streams import as_shards
 from muster.engine.guards.splits import REMEDY, count_samples, held_out, repeats_in, shared_indices
+from muster.engine.parts.seeds import seed_all
+from muster.engine.reading.streams import as_shards
 
 from .trial import Verdict
 

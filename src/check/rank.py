@@ -14,22 +14,21 @@ from typing import Any, NoReturn
 import torch
 
 from muster import dist
-from muster.app.jobs import prepare
+from muster.app.jobs import makers, prepare, trainer_maker
 from muster.app.makers import Maker
-from muster.app.schedulers import scheduler_maker
 from muster.dist import DistError, Identity, signals
-from muster.dist.rollcall import exit_now
+from muster.dist.monitor.rollcall import exit_now
+from muster.engine import Trainer
 from muster.engine.config import EvalSettings, TrainSettings
 from muster.engine.evaluate import evaluate
 from muster.engine.guards.finite import NotFinite
-from muster.engine.state import Makers
 from muster.engine.task import defines
 from muster.errors import InputError
 from muster.runs.files import replacing
 from muster.runs.loggers import Loggers
 
 from .overlap import find_overlap
-from .recording import Finished, RecordingTrainer, WatchedTask
+from .recording import Finished, Lanes, Recorder, WatchedTask
 from .splitting import KeepingTask, SplittingTrainer
 from .trial import Failure, Trace, Trial
 
@@ -86,17 +85,21 @@ def work(trial: Trial, trace: Trace) -> None:
         return
     if dist.is_main_process():
         run.write_config(config)
-    make = Makers(
-        model=Maker("model", config["model"]),
-        optimizer=Maker("optim", config["optim"]),
-        loggers=partial(Loggers, {}, run.path, config),
-    )
-    if "_target_" in config["schedule"]:
-        make.scheduler = scheduler_maker(config["schedule"], settings.objective)
+    make = makers(config, settings, partial(Loggers, {}, run.path, config))
+    if trial.as_two_ranks or trial.kind == "splitting":
+        make.strategy = Lanes
     if trial.kind == "splitting":
-        SplittingTrainer(trial, KeepingTask(task, trace), make, settings, run, device).train()
+        watched = KeepingTask(task, trace)
+        trainer: Trainer = SplittingTrainer(watched, make, settings, run, device)
     else:
-        RecordingTrainer(trial, WatchedTask(task, trace), make, settings, run, device).train()
+        watched = WatchedTask(task, trace)
+        trainer = trainer_maker(config)(watched, make, settings, run, device)
+    # A schedule that follows the metrics is meant to let evaluations change training.
+    trainer.schedule.metric = None
+    recorder = Recorder(trial, watched, trainer.strategy, trainer.done)
+    trace.streams = bool(trainer.batches.shards)
+    trainer.observers.insert(0, recorder)
+    trainer.train()
     if dist.is_main_process():
         run.update(status="completed")
 

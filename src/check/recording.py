@@ -3,8 +3,9 @@
 import copy
 import signal
 import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,13 +14,13 @@ from torch import Tensor, nn
 
 from muster import dist
 from muster.engine import Metrics, Prediction, Step, Task
-from muster.engine.batches.sampler import Share
-from muster.engine.batches.streams import Stream
-from muster.engine.digests import digest
+from muster.engine.batches import Batch
+from muster.engine.guards.digests import digest
 from muster.engine.guards.fingerprints import leaves
-from muster.engine.parallel.exact import Exact
-from muster.engine.rows import Outcome, Row
-from muster.engine.train import Trainer
+from muster.engine.parallel import Strategy
+from muster.engine.parts.layout import is_shard
+from muster.engine.parts.observer import Observer
+from muster.engine.strategies.exact import Exact
 
 from .contents import attribute_digests, model_digests, own_generators, sketch_gradients
 from .trial import Trace, Trial
@@ -96,6 +97,20 @@ class Lanes(Exact):
     """
 
     parts: list[range] | None = None  # to give each of these a lane instead
+    generators: Callable[[], Any] | None = None  # gives their states, to notice a draw
+    has_drawn = False
+
+    def prepare(self) -> None:
+        super().prepare()
+        torch.use_deterministic_algorithms(False)
+
+    def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        if not self.generators:
+            return super().call(function, *arguments)
+        before = self.generators()
+        returned = super().call(function, *arguments)
+        self.has_drawn |= self.generators() != before
+        return returned
 
     def lanes(self, size: int) -> list[list[range]]:
         if self.parts:
@@ -106,50 +121,22 @@ class Lanes(Exact):
         return [share for share in shares if share]
 
 
-class RecordingTrainer(Trainer):
-    """Every rank makes one. It needs a `WatchedTask`."""
+class Recorder(Observer):
+    """Every rank's trainer gets one. It needs a `WatchedTask`."""
 
-    def __init__(self, trial: Trial, watched: Any, *arguments: Any) -> None:
+    def __init__(self, trial: Trial, watched: WatchedTask, strategy: Strategy, done: int) -> None:
         self.trial = trial
-        self.watched: WatchedTask = watched
-        self.trace: Trace = watched.trace
-        super().__init__(watched, *arguments)
-        self.trace.streams = isinstance(self.source, Stream)
+        self.watched = watched
+        self.trace = watched.trace
+        self.model = strategy.model
+        self.parameters = strategy.parameters
         self.trace.rounds_coarsely = any(p.itemsize < 4 for p in self.parameters.trained.values())
-        # A schedule that follows the metrics is meant to let evaluations change training.
-        vars(self.schedule)["after_evaluation"] = lambda metrics: None
-        watched_pass = partial(self.record_gradient, self.parallel.forward_backward)
-        vars(self.parallel)["forward_backward"] = watched_pass
-        self.record_state(self.done, "restored" if self.saved else "initial weights")
+        self.record_state(done, "restored" if done else "initial weights")
 
-    def build_model(self, *arguments: Any) -> Any:
-        weights = super().build_model(*arguments)
-        if self.trial.as_two_ranks or self.trial.kind == "splitting":
-            self.parallel = Lanes(
-                self.model, self.task.blocks, self.settings, self.device, self.watch
-            )
-            self.parameters = self.parallel.parameters
-            torch.use_deterministic_algorithms(False)
-        return weights
-
-    def train_step(self, batch: Share, step: Step) -> Outcome:
+    def before_step(self, batch: Batch, step: Step) -> None:
+        """Records the samples, and leaves the batch as the task made it."""
         if step.number == self.trial.stop_step:
             signal.raise_signal(signal.SIGTERM)
-        outcome = super().train_step(self.record_data(batch, step), step)
-        self.watched.step = step.number
-        self.record_state(step.number, "weights")
-        if step.number == self.trial.last_step:
-            raise Finished
-        return outcome
-
-    def evaluate(self, row: Row) -> Row:
-        columns = super().evaluate(row)
-        if self.done < self.max_steps:
-            self.trace.add(self.done, "evaluated", model_digests(self.model))
-        return columns
-
-    def record_data(self, batch: Share, step: Step) -> Share:
-        """Returns the batch as the task made it."""
         real = [part for part in batch.micro_batches if not part.filler]
         for part in real:
             rows = zip(part.rows, part.data.digests, strict=True)
@@ -157,26 +144,31 @@ class RecordingTrainer(Trainer):
         for part in real:
             name = f"rows {part.rows.start} to {part.rows.stop - 1}"
             self.trace.add(step.number, "batch", {name: digest(part.data.batch)})
-        parts = [part._replace(data=part.data.batch) for part in batch.micro_batches]
-        return batch._replace(micro_batches=parts)
+        parts = batch.micro_batches
+        parts[:] = [part._replace(data=part.data.batch) for part in parts]
 
-    def record_gradient(
-        self, forward_backward: Any, loss: Any, parameters: Any, batch: Share, step: Step
-    ) -> Tensor:
-        """Stands in for the strategy's `forward_backward`."""
+    @contextmanager
+    def around_passes(self, batch: Batch, step: Step) -> Iterator[None]:
         before = own_generators(self.watched.task, self.model)
-        values = forward_backward(loss, parameters, batch, step)
+        yield
         after = own_generators(self.watched.task, self.model)
         self.trace.generators |= {name for name in after if after[name] != before.get(name)}
-        phase = loss.phase.name
-        self.trace.add(step.number, "loss", {phase: values[1].item()})
-        sketches = sketch_gradients(self.parameters.trained)
-        self.trace.add(step.number, "gradient", sketches)
-        return values
+        self.trace.add(step.number, "loss", {step.phase: step.losses()[step.phase].item()})
+        self.trace.add(step.number, "gradient", sketch_gradients(self.parameters.trained))
+
+    def after_step(self, step: Step) -> None:
+        self.watched.step = step.number
+        self.record_state(step.number, "weights")
+        if step.number == self.trial.last_step:
+            raise Finished
+
+    def after_evaluation(self, step: Step) -> None:
+        if step.number < step.total:
+            self.trace.add(step.number, "evaluated", model_digests(self.model))
 
     def record_state(self, step: int, stage: str) -> None:
-        if not self.parallel.is_sharded:
+        if not any(map(is_shard, self.parameters.named.values())):
             self.trace.add(step, stage, model_digests(self.model))
         self.trace.attributes[step] = attribute_digests(self.watched.task)
-        state = self.task.state_dict()
+        state = self.watched.task.state_dict()
         self.trace.task_states[step] = {str(key): digest(value) for key, value in state.items()}

@@ -12,26 +12,25 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import product
-from types import SimpleNamespace
 from typing import Any, TypeVar
 
 import numpy as np
+import torch
 
 from muster.dist import signals
-from muster.engine import Step
-from muster.engine.batches.sampler import MicroBatch, Share
-from muster.engine.batches.seeds import generator_states, seed_all
-from muster.engine.batches.transfer import to_device
-from muster.engine.digests import digest
-from muster.engine.loss import Loss
-from muster.engine.precision import autocast
-from muster.engine.rows import Outcome
+from muster.engine import Step, Trainer
+from muster.engine.batches import Batch, MicroBatch
+from muster.engine.guards.digests import digest
+from muster.engine.parts.loss import Loss
+from muster.engine.parts.precision import autocast
+from muster.engine.parts.seeds import generator_states, seed_all
+from muster.engine.reading.transfer import to_device
 from muster.engine.task import defines
 
 from .contents import attribute_digests, model_digests, own_generators, sketch_gradients
 from .differences import Tolerance, changed, losses_agree, other_gradient
 from .readings import Gap, Reading, gap_between, gaps_in_averages
-from .recording import Collated, Finished, Lanes, RecordingTrainer, WatchedTask
+from .recording import Collated, Finished, Lanes, WatchedTask
 from .steady import global_generators, learning_statistics, steady
 from .trial import Verdict
 
@@ -87,21 +86,22 @@ class Attempt:
     state: dict[str, str] = field(default_factory=dict)  # digests, afterwards
 
 
-class SplittingTrainer(RecordingTrainer):
-    """Needs one rank, no loader workers, and a `KeepingTask`."""
+class SplittingTrainer(Trainer):
+    """Needs one rank, no loader workers, a `KeepingTask` and `Lanes`."""
 
-    watched: KeepingTask
-    parallel: Lanes
+    task: Any
+    strategy: Lanes
 
-    def train_step(self, batch: Share, step: Step) -> Outcome:
+    def train_step(self, batch: Batch, step: Step) -> None:
         if step.number == 1:  # Some weights start at zero, and let no gradient through.
             self.use_parts(batch)
             with learning_statistics():
-                outcome = super().train_step(batch, step)
-            self.parallel.parts = None  # The next batch may be a short one.
-            return outcome
-        self.hooks.before_step(self.parameters, step)
-        self.optimizers.admit_thawed()
+                super().train_step(batch, step)
+            self.strategy.parts = None  # The next batch may be a short one.
+            return
+        self.watched: KeepingTask = self.task
+        self.trace = self.watched.trace
+        self.begin_step(step)
         # No pass takes many more samples than the config allows, for the memory's sake.
         most = self.cfg.micro_batch_size or self.cfg.batch_size
         size = min(self.cfg.batch_size, 2 if most == 1 else max(most, FEWEST_SAMPLES))
@@ -110,8 +110,8 @@ class SplittingTrainer(RecordingTrainer):
         self.trace.verdict = self.judge()
         raise Finished
 
-    def use_parts(self, batch: Share) -> None:
-        self.parallel.parts = [part.rows for part in batch.micro_batches]
+    def use_parts(self, batch: Batch) -> None:
+        self.strategy.parts = [part.rows for part in batch.micro_batches]
 
     def judge(self) -> Verdict:
         """Makes the attempts, and compares them."""
@@ -233,21 +233,20 @@ class SplittingTrainer(RecordingTrainer):
         task = self.watched.task
         attempt = Attempt()
         seed_all(self.settings.seed, "collate")
-        batch = Share(parts[-1].stop, [self.micro_batch(part) for part in parts])
+        batch = Batch(parts[-1].stop, [self.micro_batch(part) for part in parts])
         self.use_parts(batch)
-        self.notice_draws(attempt)
+        self.strategy.generators = lambda: (global_generators(), own_generators(task, self.model))
         self.step.audited = False
-        del self.parallel.forward_backward  # The strategy's own, not the one that records.
         with steady(self.model):
             for repeat in range(repeats):
-                for loss, parameters in zip(self.losses, self.optimizers.members, strict=True):
+                for loss in self.losses:
                     loss.seed += repeat
                     loss.shares_batch = True
                     if scales:
-                        scale = scales[loss.phase.name]
-                        vars(loss)["scaler"] = SimpleNamespace(scale=lambda x, s=scale: x * s)
-                    reading = self.read(loss, parameters, batch)
+                        loss.scale = partial(torch.mul, other=scales[loss.phase.name])
+                    reading = self.read(loss, batch)
                     attempt.readings.setdefault(loss.phase.name, []).append(reading)
+        attempt.is_random = self.strategy.has_drawn
         weights = model_digests(self.model)
         attempt.state = {name: weights[name] for name in self.parameters.named}
         generators = own_generators(task, self.model)
@@ -258,24 +257,10 @@ class SplittingTrainer(RecordingTrainer):
     def micro_batch(self, rows: range) -> MicroBatch:
         return MicroBatch(rows, self.watched.task.collate(self.samples[rows.start : rows.stop]))
 
-    def notice_draws(self, attempt: Attempt) -> None:
-        """Has `attempt.is_random` set when a forward pass draws random numbers."""
-        call = self.parallel.call
-
-        def generators() -> Any:
-            return global_generators(), own_generators(self.watched.task, self.model)
-
-        def watched_call(*arguments: Any) -> Any:
-            before = generators()
-            returned = call(*arguments)
-            attempt.is_random |= generators() != before
-            return returned
-
-        vars(self.parallel)["call"] = watched_call
-
-    def read(self, loss: Loss, parameters: list[Any], batch: Share) -> Reading:
+    def read(self, loss: Loss, batch: Batch) -> Reading:
         """One phase's forward and backward passes."""
-        values = self.parallel.forward_backward(loss, parameters, batch, self.step)
+        parameters = self.optimizers.members[loss.phase.name]
+        values = self.strategy.forward_backward(loss, parameters, batch, self.step)
         count, value, *terms = values.tolist()
         named = dict(zip(loss.terms or [], terms, strict=False))
         return Reading(value, count, named, sketch_gradients(self.parameters.trained))

@@ -13,8 +13,9 @@ from urllib.parse import unquote, urlsplit
 import torch
 
 from muster import dist
-from muster.dist import network, printing
+from muster.dist import printing
 from muster.dist.identity import LOOPBACK
+from muster.dist.monitor import network
 
 log = logging.getLogger(__name__)
 

@@ -4,16 +4,16 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from .identity import DistError, Identity, detect
-from .marks import advance, long_work, set_step, waiting, watched
+from .monitor.marks import advance, long_work, set_step, waiting, watched
 
 if TYPE_CHECKING:
     from .collectives import (
         all_gather,
+        all_reduce_numbers,
         barrier,
         broadcast_object,
         collect_results,
         main_first,
-        meet,
         reduce_dict,
         require_same,
     )
@@ -35,7 +35,7 @@ if TYPE_CHECKING:
         report,
         shutdown,
     )
-    from .recorder import give_up, keep_flight_record, lost_ranks
+    from .monitor.recorder import give_up, keep_flight_record, lost_ranks
     from .workqueue import WorkQueue, pick_up, post
 
 __all__ = [
@@ -66,7 +66,7 @@ __all__ = [
     "lost_ranks",
     "main_first",
     "master_only",
-    "meet",
+    "all_reduce_numbers",
     "on_failure",
     "pick_up",
     "post",
@@ -86,7 +86,7 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> Any:
         """Imports torch on first use, so that `detect` answers at once on a login node."""
         if name in __all__:
-            for module in ("group", "collectives", "workqueue", "files", "recorder"):
+            for module in ("group", "collectives", "workqueue", "files", "monitor.recorder"):
                 if value := getattr(import_module(f".{module}", __name__), name, None):
                     return globals().setdefault(name, value)
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -11,9 +11,9 @@ import torch.distributed as td
 from . import wire
 from .garbage import gc_paused
 from .group import get_default_group, get_dist_info, get_rank, get_world_size
-from .hub import name_ranks
 from .identity import DistError
-from .marks import long_work, waiting
+from .monitor.hub import name_ranks
+from .monitor.marks import long_work, waiting
 from .torch_private import raise_if_refused
 
 T = TypeVar("T")
@@ -24,7 +24,7 @@ _SLOTS = 62
 _NOTHING = object()
 
 
-def meet(call: str, problem: str = "", numbers: Sequence[float] = ()) -> list[float]:
+def all_reduce_numbers(call: str, problem: str = "", numbers: Sequence[float] = ()) -> list[float]:
     """Sums `numbers` over the ranks. Every rank must call it.
 
     Raises unless all make the same `call` and none has a `problem`. Every collective starts with
@@ -58,7 +58,7 @@ def _by_rank(texts: Iterable[str]) -> str:
 
 
 def _try_to_pack(value: Any) -> tuple[wire.Packet, str]:
-    """The packet, or the problem to bring to `meet`."""
+    """The packet, or the problem to bring to `all_reduce_numbers`."""
     try:
         return wire.pack(value)[0], ""
     except Exception as error:
@@ -78,7 +78,7 @@ def all_gather(value: T) -> list[T]:
     """A list of all ranks' small `value`s, in rank order. Every rank must call it."""
     if get_world_size() == 1:
         return [value]
-    meet("all_gather", _try_to_pack(value)[1])
+    all_reduce_numbers("all_gather", _try_to_pack(value)[1])
     with waiting("all_gather"):
         return _gather(value)
 
@@ -104,7 +104,7 @@ def require_same(what: str, values: Mapping[str, Any]) -> None:
 def barrier(group: Any = None) -> None:
     """Waits for the other ranks. Every rank of `group` must call it."""
     if group is None or group is get_default_group():
-        meet("barrier")
+        all_reduce_numbers("barrier")
     elif get_world_size(group) > 1:
         with waiting("barrier"):
             td.barrier(group)
@@ -117,11 +117,11 @@ def main_first() -> Iterator[None]:
     Rank 0 may take as long as it needs, as for a download.
     """
     if get_rank() > 0:
-        meet("main_first")
+        all_reduce_numbers("main_first")
     with long_work("main_first"):
         yield
     if get_rank() == 0:
-        meet("main_first")
+        all_reduce_numbers("main_first")
 
 
 def broadcast_object(obj: Any = None, src: int = 0) -> Any:
@@ -133,7 +133,7 @@ def broadcast_object(obj: Any = None, src: int = 0) -> Any:
         packet, problem = _try_to_pack(obj)
     if src not in range(world_size):
         problem = f"there is no rank {src}"
-    meet(f"broadcast_object(src={src})", problem)
+    all_reduce_numbers(f"broadcast_object(src={src})", problem)
     if world_size == 1:
         return obj
     with waiting("broadcast_object"):
@@ -156,7 +156,9 @@ def reduce_dict(values: Mapping[K, Any], average: bool = True) -> dict[K, float]
     except Exception as error:
         numbers = []
         problem = f"needs a dict of single numbers; at key {key!r}: {error}"
-    sums = meet(f"reduce_dict(keys={keys}, average={bool(average)})", problem, numbers)
+    sums = all_reduce_numbers(
+        f"reduce_dict(keys={keys}, average={bool(average)})", problem, numbers
+    )
     by_key = dict(zip(keys, sums, strict=True))
     divisor = get_world_size() if average else 1
     return {key: by_key[key] / divisor for key in values}
@@ -181,7 +183,7 @@ def collect_results(
             problem = str(error)
         except Exception as error:
             problem = f"the results cannot be listed and pickled: {error!r}"
-        meet(f"collect_results(size={size}, indices={indices is not None})", problem)
+        all_reduce_numbers(f"collect_results(size={size}, indices={indices is not None})", problem)
 
         if get_rank() == 0:
             if changed:  # Copied, since the packet points into the caller's tensors.
@@ -191,7 +193,7 @@ def collect_results(
         else:
             with waiting("collect_results"):
                 wire.finish(wire.send_to_main(packet))
-        meet("collect_results", problem)
+        all_reduce_numbers("collect_results", problem)
     return results
 
 

@@ -14,11 +14,12 @@ from typing import Any, ParamSpec, TypeVar
 import torch
 import torch.distributed as td
 
-from . import marks, network, printing, torch_private
+from . import printing, torch_private
 from .devices import pick_backend, pick_device, require_same_choice
 from .identity import DistError, Identity, detect, is_loopback
-from .rollcall import RollCall
-from .store import FOREVER, open_store, take_roll
+from .monitor import marks, network
+from .monitor.rollcall import RollCall
+from .monitor.store import FOREVER, open_store, take_roll
 
 P = ParamSpec("P")
 T = TypeVar("T")

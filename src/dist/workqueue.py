@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from . import wire
-from .collectives import meet
+from .collectives import all_reduce_numbers
 from .group import get_dist_info, session
-from .marks import advance, waiting
+from .monitor.marks import advance, waiting
 
 # The most that a rank takes at once
 CHUNK = 8
@@ -25,7 +25,7 @@ class WorkQueue:
         self.size = size
         self.consume = consume
         self.rank, self.world_size = get_dist_info()
-        self.key = f"queue/{meet('WorkQueue', numbers=[next(_numbers)])[0]}"
+        self.key = f"queue/{all_reduce_numbers('WorkQueue', numbers=[next(_numbers)])[0]}"
         self.sending: list[Any] = []
         self.consuming = threading.Lock()
         self.error: Exception | None = None

@@ -19,27 +19,27 @@ from muster.errors import InputError
 from muster.runs.folder import RunFolder
 from muster.runs.journal import Encoded, Journal
 
-from .batches.loading import load
-from .batches.seeds import generator_states, seed_all
-from .batches.streams import length_of
-from .batches.transfer import to_device
-from .building import materialize
 from .checkpoint.loading import load_weights
 from .checkpoint.weights import read_weights
 from .config import EvalSettings, Settings
-from .digests import digest
 from .guards.data import check_evaluation_data
+from .guards.digests import digest
 from .guards.tallies import TallyGuard
-from .model import build_model
-from .parallel import in_shards
-from .precision import autocast
+from .lazy.building import materialize
+from .parts.layout import Layout
+from .parts.model import build_model
+from .parts.precision import autocast
+from .parts.progress import LINE_SECONDS, Progress
+from .parts.seeds import generator_states, seed_all
 from .predictions import FILE, Collector, decode, one_for_each, read_predictions, write_predictions
-from .progress import LINE_SECONDS, Progress
+from .reading.loading import load
+from .reading.streams import length_of
+from .reading.transfer import to_device
+from .reading.units import EvalBatch, Units
 from .task import Metrics, Prediction, Task, defines
-from .units import Batch, Units
 
 if TYPE_CHECKING:
-    from .parallel.gathering import Gatherer
+    from .strategies.gathering import Gatherer
 
 log = logging.getLogger(__name__)
 
@@ -64,10 +64,10 @@ def evaluate(
     device: torch.device,
 ) -> Metrics:
     """What evaluate.py does."""
-    sharded = in_shards(settings.eval.strategy)
+    layout = Layout.of(settings.eval.strategy, device)
     weights = None
     if settings.checkpoint:
-        weights = read_weights(settings.checkpoint, settings.guards.frozen, device, sharded)
+        weights = read_weights(settings.checkpoint, settings.guards.frozen, layout)
     if weights and weights.task is not None:
         task.load_state_dict(weights.task)
     with dist.main_first():
@@ -81,15 +81,15 @@ def evaluate(
         return evaluator.score_file(Path(settings.predictions).expanduser())
 
     evaluator.check()
-    model = build_model(task, make_model, settings.seed, device, sharded)
+    model = build_model(task, make_model, settings.seed, layout)
     if weights:
         load_weights(model, weights, settings.weights_entry)
     elif not task.pretrained and dist.is_main_process():
         log.warning("No checkpoint= is given, so the model has its initial weights.")
     version = weights.version if weights else "as built"
     del weights
-    if sharded:
-        from .parallel.gathering import Gatherer  # It is slow to import.
+    if layout.is_sharded:
+        from .strategies.gathering import Gatherer  # It is slow to import.
 
         evaluator.gatherer = Gatherer.of(model, task.blocks(model), device)
     else:
@@ -201,7 +201,7 @@ class Evaluator:
         _stop_if_interrupted(unfinished=len(own) < len(mine))
         return dict(sorted(item for part in dist.all_gather(own) for item in part.items()))
 
-    def take_up(self, units: Units, journal: Journal) -> dict[int, Encoded]:
+    def finished_units(self, units: Units, journal: Journal) -> dict[int, Encoded]:
         """On rank 0, the units that an earlier start has finished. Every rank must call it."""
         done = journal.open(units.length) if self.main else {}
         finished = dist.broadcast_object(sorted(done))
@@ -222,7 +222,7 @@ class Evaluator:
 
         `brief` is for an evaluation during training, whose progress is not the run's.
         """
-        done = self.take_up(units, journal)
+        done = self.finished_units(units, journal)
         todo = dist.broadcast_object([unit for unit in range(units.count) if unit not in done])
         progress = Progress("eval", units.name, units.count - len(todo), units.count, brief)
         records_progress = self.main and not brief
@@ -271,7 +271,9 @@ class Evaluator:
             self.gatherer.finish()
 
     @torch.no_grad()
-    def predict_unit(self, model: nn.Module, unit: int, batches: Iterable[Batch]) -> Encoded | None:
+    def predict_unit(
+        self, model: nn.Module, unit: int, batches: Iterable[EvalBatch]
+    ) -> Encoded | None:
         """None if a signal came first."""
         predictions = Collector(self.keep_arrays)
         is_shared_out = dist.get_world_size() > 1 and not self.gatherer  # That has collectives.
@@ -348,7 +350,7 @@ def _named(name: str, scores: Metrics) -> Metrics:
     return {f"{name}/{key}" if name else key: value for key, value in scores.items()}
 
 
-def _fetch(units: Units, todo: list[int], place: int) -> tuple[int, Iterable[Batch]]:
+def _fetch(units: Units, todo: list[int], place: int) -> tuple[int, Iterable[EvalBatch]]:
     return todo[place], units.fetch(todo[place])
 
 
@@ -358,7 +360,9 @@ def _stop_if_interrupted(unfinished: bool) -> None:
     A signal that came too late for that is left to the caller.
     """
     own = [*signals.flags(), unfinished]
-    *signal_counts, anyone_unfinished = dist.meet("the end of evaluation", numbers=own)
+    *signal_counts, anyone_unfinished = dist.all_reduce_numbers(
+        "the end of evaluation", numbers=own
+    )
     if anyone_unfinished and (stop := signals.first_flagged(signal_counts)):
         raise signals.Interrupted(stop)
 

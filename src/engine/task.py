@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from torch import Tensor, nn
     from torch.optim import Optimizer
 
-    from .step import Step
+    from .parts.step import Step
 
     # The summed loss, how many things it sums over, and optionally named sums to log.
     Count = Tensor | float | None  # None if the task has divided already

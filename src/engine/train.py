@@ -1,42 +1,74 @@
-"""The training loop. `Trainer.train_step` is one optimizer step; if you need more, edit it."""
+"""The trainer: its parts, the step, the loop, and what is saved.
+
+To change the step, subclass `Trainer` in your own file, and name that in `trainer._target_`.
+"""
 
 import logging
 import signal
-import time
-from collections.abc import Iterator
-from contextlib import closing, suppress
-from functools import partial
-from itertools import repeat
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass
 from typing import Any, NoReturn
 
 import torch
+from torch import nn
+from torch.optim import Optimizer
 
 from muster import dist
 from muster.dist import signals
 from muster.dist.signals import Interrupted
 from muster.runs.folder import RunFolder, limit_of
+from muster.runs.loggers import Loggers
 
-from .batches.loading import load
-from .batches.sampler import Share
-from .batches.seeds import seed_all
-from .batches.streams import Stream
-from .checkpoint.reading import published, step_of
-from .checkpoint.writing import Checkpointer
-from .config import TrainSettings
-from .failures import Failures
-from .guards.data import data_repeats
+from .batches import Batch, make_batches
+from .checkpoint.fork import Fork, forked_at, group_options
+from .checkpoint.loading import load_weights
+from .checkpoint.model_state import ModelState, store_frozen
+from .checkpoint.parts import Parts, as_stored
+from .checkpoint.reading import Checkpoint, find_checkpoint, published, step_of
+from .checkpoint.weights import Weights, read_training_weights, read_weights
+from .checkpoint.writing import Checkpointer, require_storable
+from .config import TrainConfig, TrainSettings
+from .evaluate import Evaluator
+from .guards.data import HookGuard, check_training_data
 from .guards.finite import BadStep, NotFinite
 from .guards.learning import NarrowWeightGuard
+from .guards.passes import PassGuard
 from .guards.resume import LostState, ResumeGuard
-from .history import History
-from .meters import count_parameters
-from .optim import clip_gradients
-from .progress import Progress, Speedometer, describe, profiled
-from .rows import Outcome, Row, Rows
-from .skips import SampleSkips, StepSkips, TooManyBadSamples
-from .state import Makers, TrainState
-from .step import Step
-from .stopping import StopCheck
+from .guards.splits import require_one_split
+from .guards.weights import SameStateGuard
+from .lazy.building import materialize
+from .parallel import DataParallel, Strategy
+from .parts.blame import Blame
+from .parts.ema import Average
+from .parts.failures import Failures
+from .parts.global_loss import build_losses
+from .parts.history import History
+from .parts.hooks import Hooks
+from .parts.layout import Layout
+from .parts.loss import Loss
+from .parts.meters import count_parameters
+from .parts.model import (
+    Modes,
+    build_model,
+    eval_mode,
+    freeze,
+    normalize_in_fp32,
+    recompute_activations,
+)
+from .parts.observer import Observer, around_passes
+from .parts.optimizers import Optimizers, clip_gradients
+from .parts.precision import LossScaler
+from .parts.progress import Progress, Speedometer, Stopwatch, describe, profiled
+from .parts.rollback import Rollback
+from .parts.rows import Row, StepLog
+from .parts.schedules import Schedule, ShapedSchedule, TorchSchedule
+from .parts.seeds import generator_states, seed_all
+from .parts.skips import SampleSkips, StepSkips, TooManyBadSamples
+from .parts.step import Step
+from .parts.stopping import StopCheck
+from .reading.identity import Identity
+from .strategies.exact import Exact
 from .task import Metrics, Task, defines
 
 log = logging.getLogger(__name__)
@@ -44,13 +76,93 @@ log = logging.getLogger(__name__)
 LONGEST_EXTRA_STEP = 30  # seconds that a run spends on a record when a time limit is near
 
 
-def due(step: int, every: int | None) -> bool:
-    """Whether something that happens `every` so many steps, or never, falls on this step."""
-    return step % every == 0 if every else False
+@dataclass
+class Makers:
+    """What builds the objects that the config names."""
+
+    model: Callable[..., nn.Module]
+    optimizer: Callable[..., Optimizer]
+    loggers: Callable[[int], Loggers]
+    scheduler: Callable[..., Any] | None = None  # of torch's, in place of a shape
+    strategy: type[Strategy] | None = None  # in place of the one that `pick_strategy` gives
 
 
-class Trainer(TrainState):
-    """Every rank makes one, and calls `train`. state.py builds the parts that it uses."""
+def pick_strategy(cfg: TrainConfig, layout: Layout) -> type[Strategy]:
+    """The strategy that the config asks for."""
+    if layout.is_sharded:
+        from .strategies.fsdp import FullySharded  # It is slow to import.
+
+        return FullySharded
+    return Exact if cfg.exact else DataParallel
+
+
+class Trainer:
+    """Every rank makes one, and calls its methods together with the others."""
+
+    # One step
+
+    def train_step(self, batch: Batch, step: Step) -> None:
+        """One optimizer step, on this rank's part of a global batch."""
+        self.begin_step(step)
+        for loss in self.losses_of(step):
+            self.compute_gradient(loss, batch, step)
+            self.update_weights(loss, step)
+        self.end_step(step)
+
+    def begin_step(self, step: Step) -> None:
+        """Calls the task's `before_step`, and starts to train what that has thawed."""
+        self.hooks.before_step(self.parameters, step)
+        if self.optimizers.admit_thawed():
+            self.ema.sources()
+            self.schedule.apply()
+        self.bad_steps.begin(step)
+
+    def losses_of(self, step: Step) -> list[Loss]:
+        """One loss, unless the task has several phases, or no sample could be read."""
+        if step.skipped:
+            return []
+        return [loss for loss in self.losses if step.number % loss.phase.every == 0]
+
+    def compute_gradient(self, loss: Loss, batch: Batch, step: Step) -> None:
+        """Leaves the gradient of the global batch's mean loss in `.grad`, on every rank."""
+        step.phase = loss.phase.name
+        parameters = self.optimizers.members[step.phase]
+        with around_passes(self.observers, batch, step):
+            step.sums[step.phase] = self.strategy.forward_backward(loss, parameters, batch, step)
+
+    def update_weights(self, loss: Loss, step: Step) -> None:
+        """Calls the task's `before_update`, clips the gradient, and steps the optimizers."""
+        phase = loss.phase
+        # Under fp16 the optimizer unscales the gradient itself, unless it is needed sooner.
+        scale: Any = self.scaler.current()
+        if self.cfg.clip_grad or self.hooks.read_gradients:
+            self.scaler.unscale(phase.optimizers)
+            scale = 1
+        self.hooks.before_update(self.parameters, step)
+        if self.cfg.clip_grad or step.logged or self.bad_steps.enabled:
+            norm = clip_gradients(self.optimizers.members[phase.name], self.cfg.clip_grad)
+            step.grad_norms[phase.name] = norm / scale
+        if self.bad_steps.rejects(step):
+            step.skipped = True
+            return
+
+        # An optimizer that draws noise must draw the same on every rank.
+        seed_all(self.settings.seed, loss.seed_name("update"), self.done, device=self.device)
+        for optimizer in phase.optimizers:
+            self.scaler.step(optimizer)
+        for observer in self.observers:
+            observer.after_update(phase.optimizers)
+
+    def end_step(self, step: Step) -> None:
+        """Moves the schedule on, calls the task's `after_step`, and updates the average."""
+        step.lr = self.optimizers.learning_rate()
+        self.scaler.update()
+        self.schedule.step()
+        if not step.skipped:
+            self.hooks.after_step(step)
+            self.ema.update()
+
+    # The parts
 
     def __init__(
         self,
@@ -60,265 +172,335 @@ class Trainer(TrainState):
         run: RunFolder,
         device: torch.device,
     ) -> None:
-        super().__init__(task, make, settings, run, device)
-        saved = self.saved
-        main = dist.is_main_process()
-        self.first_step = self.done + 1
-        self.position = self.source.position if isinstance(self.source, Stream) else None
-        # A step is saved before it is evaluated, so a checkpoint carries what is still due.
-        self.row: Row | None = saved.get("row")
-        self.evaluation_due: bool = saved.get("evaluating", False)
+        """Builds the parts. Each that is given to `parts.keep` is restored, and saved."""
+        self.task = task
+        self.make = make
+        self.settings = settings
+        self.cfg = settings.train
+        self.run = run
+        self.device = device
+        self.layout = Layout.of(self.cfg.strategy, device)
+        self.stopwatch = Stopwatch()
 
-        origin = self.fork.origin if self.fork else None
-        origin = dist.broadcast_object(origin or run.result().get("fork") if main else None)
-        self.history = History(run, settings.objective, self.done, origin["step"] if origin else 0)
-        self.make_loggers = make.loggers
-        self.bad_samples = SampleSkips(self, self.history)
-        self.bad_steps = StepSkips(self, self.history)
-        self.rows = Rows(
-            run, self.scaler, self.losses[0], settings.guards.finite, saved.get("overflows", 0)
+        checkpoint, saved = find_checkpoint(run, settings.resume, self.layout)
+        self.resumed_from = checkpoint.path if checkpoint else None
+        self.fork = None
+        if settings.fork and not checkpoint:
+            self.fork = Fork.open(settings.fork, run, self.layout)
+            checkpoint = self.fork.checkpoint
+            saved = self.fork.saved
+        self.parts = Parts(checkpoint, saved, self.layout)
+
+        self.done = 0  # finished steps
+        self.planned_steps: int | None = None  # the run's length when it was saved
+        # A step is saved before it is logged and evaluated, so a checkpoint carries what is due.
+        self.row: Row | None = None
+        self.evaluation_due = False
+        self.keyed_order = True  # upgrade.py explains these two
+        self.frozen_groups_last = False
+        self.parts.keep(task=task, loop=self)
+        self.first_step = self.done + 1
+
+        data = self.build_data()
+        weights = self.build_model(checkpoint)
+        self.build_batches(data)
+        self.build_optimizers()
+        self.weights = ModelState(self.model, self.parameters, weights, settings.guards)
+        self.parts["weights"] = self.weights
+        self.build_bookkeeping()
+        self.build_observers()
+
+    def build_data(self) -> Any:
+        """Builds and checks the task's datasets. Returns the one to train on."""
+        with dist.main_first():
+            self.task.download()
+        seed_all(self.settings.seed, "data")
+        before = generator_states()
+        data = self.task.train_data()
+        drew = generator_states() != before
+        self.parts["data"] = Identity(data)
+        if self.fork:
+            self.fork.allow_other_data(self.parts["data"])
+        else:
+            self.parts.restore("data")
+        self.task.check(data)
+        self.evaluator = Evaluator(self.task, self.settings, self.run, self.device)
+        self.evaluator.check()
+        if self.settings.guards.data:
+            require_one_split(self.task, data, self.evaluator.sets, drew and self.evaluator.drew)
+        return data
+
+    def build_model(self, checkpoint: Checkpoint | None) -> Weights:
+        """Builds the model, loads it and spreads it over the ranks. Returns where it began."""
+        cfg = self.cfg
+        settings = self.settings
+        self.model = model = build_model(self.task, self.make.model, settings.seed, self.layout)
+        freeze(model, cfg.freeze)
+        self.parts.keep(modes=Modes(model))
+        if checkpoint:
+            weights = read_training_weights(checkpoint, settings.guards.frozen, self.layout)
+            load_weights(model, weights)
+            weights.entries.clear()
+        elif cfg.init_from:
+            initial = read_weights(cfg.init_from, settings.guards.frozen, self.layout)
+            load_weights(model, initial, settings.weights_entry, strict=False)
+        if not self.layout.is_sharded:
+            materialize(model)
+        elif cfg.precision == "bf16":
+            normalize_in_fp32(model)
+        if cfg.activation_checkpointing:
+            recompute_activations(self.task.blocks(model))
+        self.hooks = Hooks(self.task, model, settings.seed, self.device)
+        strategy = self.make.strategy or pick_strategy(cfg, self.layout)
+        self.strategy = strategy(model, self.task.blocks, settings, self.device, self.stopwatch)
+        self.parameters = self.strategy.parameters
+        self.parts.parameters = self.parameters.named
+        return weights if checkpoint else store_frozen(model, self.run)
+
+    def build_batches(self, data: Any) -> None:
+        """Builds what reads each step's batch, which also knows the run's length."""
+        self.batches = make_batches(
+            self.task, data, self.cfg, self.settings.seed, self.strategy.split, self.keyed_order
         )
-        self.rows.targets.load_state_dict(saved)
-        is_resumed = self.resumed_from is not None
-        self.narrow_weights = NarrowWeightGuard(
-            self.parameters.named, passed=self.optimizers.all if is_resumed else []
+        self.parts.keep(batches=self.batches)
+        self.max_steps = self.batches.max_steps
+        self.observers: list[Observer] = [self.stopwatch]
+        if self.settings.guards.data:
+            done = 0 if self.cfg.overfit else self.done
+            check_training_data(self.batches, done)
+            if self.hooks.defined:
+                self.observers.append(HookGuard(self.batches, done))
+
+    def build_optimizers(self) -> None:
+        """Builds the phases with their losses and optimizers, and what goes with those."""
+        settings = self.settings
+        make = self.make
+        seed_all(settings.seed, "optimizer", device=self.device)
+        self.optimizers = Optimizers(
+            self.task,
+            self.model,
+            self.parameters,
+            make.optimizer,
+            self.cfg,
+            self.frozen_groups_last,
         )
+        self.scaler = LossScaler(self.cfg, self.device)
+        self.losses = build_losses(
+            self.task, self.optimizers.phases, self.strategy, self.scaler, settings.seed
+        )
+        self.ema = Average(self.parameters, self.strategy.buffers, self.cfg.ema)
+        optimizers = self.optimizers.all
+        self.schedule: Schedule
+        if make.scheduler:
+            self.schedule = TorchSchedule(
+                make.scheduler, optimizers, settings.objective, self.max_steps
+            )
+        else:
+            self.schedule = ShapedSchedule(settings.schedule, optimizers, self.done, self.max_steps)
+        self.built_options = group_options(optimizers)
+
+        if not self.parts.checkpoint:
+            self.optimizers.train()
+        self.parts.keep(requires_grad=self.parameters, optimizers=self.optimizers)
+        self.parts["schedulers"] = self.schedule
+        if self.fork:
+            saved = self.parts.read("schedulers")
+            self.fork.adjust(optimizers, self.built_options, self.schedule, saved, self.max_steps)
+        else:
+            self.schedule.require_length(self.planned_steps or self.max_steps)
+            self.parts.restore("schedulers")
+        self.parts.keep(scaler=self.scaler, ema=self.ema)
+        self.schedule.apply()
+
+    def build_bookkeeping(self) -> None:
+        """Builds what logs, skips, saves and stops."""
+        run = self.run
+        settings = self.settings
+        self.history = History(run, settings.objective, self.done, forked_at(run, self.fork))
+        self.log = StepLog(run, self.scaler, self.losses, settings.guards.finite)
+        self.bad_samples = SampleSkips(self.batches, self.history)
+        rollback = Rollback(self.weights, self.first_step)
+        self.bad_steps = StepSkips(self.cfg, self.scaler, rollback, self.history, len(self.losses))
+        self.parts.keep(log=self.log, targets=self.log.targets)
+        self.parts.keep(bad_samples=self.bad_samples, bad_steps=self.bad_steps)
+
+        saved_step = 0 if self.fork else self.done
+        self.checkpointer = Checkpointer(run, self.layout, self.cfg.keep_checkpoints, saved_step)
+        self.best_step: int | None = None  # of the checkpoints
+        self.blame = Blame(run, self.batches, self.losses, self.optimizers.all)
+        self.failures = Failures(self.blame, self.checkpointer)
+        self.stop_check = StopCheck(run, self.stopwatch, self.done)
+        self.speedometer = Speedometer(self.stopwatch, self.device)
+
+    def build_observers(self) -> None:
+        """Builds the guards that watch the run."""
         # The run's length reaches a step's loss through the hooks, or an earlier phase's rate.
         length = self.max_steps if self.hooks.defined or len(self.losses) > 1 else None
-        self.proof = ResumeGuard(settings, device, length, self.resumed_from)
-        self.checkpointer = Checkpointer(run, self.cfg, 0 if self.fork else self.done)
-        self.failures = Failures(self, self.checkpointer)
-        self.saved_at = time.monotonic()
-        self.best_step: int | None = None  # of the checkpoints
-        self.stop_check = StopCheck(run, self.watch, self.done)
-        self.speedometer = Speedometer(self.watch, device)
+        self.resume_guard = ResumeGuard(
+            self.settings, self.device, length, self.resumed_from, self.batches, self.checkpointer
+        )
+        have_trained = self.optimizers.all if self.resumed_from else []
+        self.observers += [
+            self.resume_guard,
+            PassGuard(self.strategy, defines(self.task, "gather_features")),
+            NarrowWeightGuard(self.parameters.named, have_trained),
+            SameStateGuard(self.weights, self.losses),
+            self.log,
+            self.speedometer,
+        ]
 
-        log.info(f"Training {count_parameters(self.model):,} parameters for {self.max_steps} steps")
-        if self.fork:
-            log.info(f"Forking {self.fork.checkpoint.path}")
-        if saved:
-            log.info(f"Continuing from step {self.done}")
-        if (planned := saved.get("max_steps", self.max_steps)) != self.max_steps:
-            log.info(f"The schedule is stretched from {planned} to {self.max_steps} steps")
-        if not self.proof.awaits_proof:
-            self.open_folder()
-        self.progress = Progress("train", "step", self.done, self.max_steps)
+    def state_dict(self) -> dict[str, Any]:
+        """The loop's own part of a checkpoint."""
+        return {
+            "step": self.done,
+            "max_steps": self.max_steps,
+            "row": self.row,
+            "evaluating": self.evaluation_due,
+            "keyed_order": self.keyed_order,
+            "frozen_groups_last": self.frozen_groups_last,
+            "built_options": self.built_options,
+        }
 
-    def open_folder(self) -> None:
-        """Records this start. Until then nothing is written, so that a refusal changes nothing."""
-        if dist.is_main_process():
-            self.run.record_progress(self.first_step - 1, self.max_steps)
-            if self.fork:
-                self.run.update(fork=self.fork.origin)
-        self.history.open(self.make_loggers)
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.done = state["step"]
+        self.planned_steps = state["max_steps"]
+        self.row = state["row"]
+        self.evaluation_due = state["evaluating"]
+        self.keyed_order = state["keyed_order"]
+        self.frozen_groups_last = state["frozen_groups_last"]
 
-    # One step
-
-    def train_step(self, batch: Share, step: Step) -> Outcome:
-        """One optimizer step on this rank's share of a global batch."""
-        outcome = Outcome(step)
-        self.hooks.before_step(self.parameters, step)
-        if self.optimizers.admit_thawed():
-            self.ema.sources()
-            self.schedule.apply()
-        self.bad_steps.begin(step)
-
-        outcome.skipped = not batch.size  # All of its samples were unreadable.
-        for loss, parameters in zip(self.losses, self.optimizers.members, strict=True):
-            phase = loss.phase  # There is one, unless the task has more.
-            if outcome.skipped or not due(step.number, phase.every):
-                continue
-            step.phase = phase.name
-            with self.pass_guard.watching(batch, step):
-                outcome.losses[loss] = self.parallel.forward_backward(loss, parameters, batch, step)
-
-            # Under fp16 the optimizer unscales the gradient itself, unless it is needed sooner.
-            scale: Any = self.scaler.current()
-            if self.cfg.clip_grad or self.hooks.read_gradients:
-                self.scaler.unscale(phase.optimizers)
-                scale = 1
-            self.hooks.before_update(self.parameters, step)
-            if self.cfg.clip_grad or step.logged or self.bad_steps.enabled:
-                outcome.grad_norms[loss] = clip_gradients(parameters, self.cfg.clip_grad) / scale
-            if self.bad_steps.rejects(outcome):
-                outcome.skipped = True
-                break
-
-            # An optimizer that draws noise must draw the same on every rank.
-            seed_all(self.settings.seed, loss.seed_name("update"), self.done, device=self.device)
-            for optimizer in phase.optimizers:
-                self.scaler.step(optimizer)
-            self.narrow_weights.check(phase.optimizers)
-
-        outcome.lr = self.optimizers.learning_rate()
-        self.scaler.update()
-        self.schedule.step()
-        if not outcome.skipped:
-            self.hooks.after_step(step)
-            self.ema.update()
-        return outcome
-
-    # The loop around it
+    # The loop
 
     def train(self) -> Metrics:
         """Returns the final metrics. Raises `Interrupted`, with all saved, after a signal."""
-        cfg = self.cfg
-        loader = load(self.source.fetch, range(self.done, self.max_steps), cfg.workers, self.device)
-        batches: Iterator[Share] = repeat(self.source.fetch(0)) if cfg.overfit else loader
-        if cfg.profile:
-            batches = profiled(batches, self.run.path / "profile")
+        self.parts.close()
+        self.say_start()
+        if not self.resume_guard.awaits_proof:
+            self.open_folder()
+        self.progress = Progress("train", "step", self.done, self.max_steps)
+        loader = self.batches.load(self.done, self.device)
+        batches = profiled(loader, self.run.path / "profile") if self.cfg.profile else loader
         with self.history, closing(self.checkpointer), closing(loader), closing(self.progress):
             try:
-                with torch.autograd.set_detect_anomaly(cfg.detect_anomaly):
+                with torch.autograd.set_detect_anomaly(self.cfg.detect_anomaly):
                     self.loop(batches)
             except Interrupted as stop:
-                self.wind_up()
+                self.save_and_wait()
                 log.info(f"Saved step {self.done}")
                 self.record_next_step(batches, stop)
                 raise
             except LostState:
                 raise
             except (TooManyBadSamples, BadStep) as error:
-                self.give_up(error)
+                self.save_and_fail(error)
             except Exception as error:
-                self.waive_proof()
-                self.failures.record(error)
-                self.parallel.explain(error)
+                self.open_folder()
+                self.failures.record(error, self.done)
+                self.strategy.explain(error)
                 raise
-            self.wind_up()
+            self.save_and_wait()
             with self.evaluation_weights():
-                self.model_state.save_final(self.run, self.task.state_dict())
+                self.weights.save_final(self.run, self.task.state_dict())
         return self.history.metrics
 
-    def loop(self, batches: Iterator[Share]) -> None:
-        """Takes steps until the run ends, and logs, saves and evaluates between them."""
-        cfg = self.cfg
-        self.watch.lap(None)
-        self.take_up()
+    def loop(self, batches: Iterator[Batch]) -> None:
+        """Takes steps until the run ends, and saves, evaluates and logs between them."""
+        self.stopwatch.lap(None)
+        self.finish_saved_step()
         while self.done < self.max_steps and not self.out_of_patience():
-            number = self.done + 1
-            is_last = number == self.max_steps
-            evaluation_due = is_last or due(number, cfg.eval_every)
-            save_due = is_last or due(number, cfg.checkpoint_every)
-            # By the second step a teacher has something to follow. Either may have a short batch.
-            is_early = number - self.first_step in (1, 2)
-            step = self.make_step(number)
-            step.logged = evaluation_due or due(number, cfg.log_every)
-            step.audited = self.settings.guards.passes and (is_early or save_due)
-
+            step = self.next_step()
             dist.set_step(self.done, stepping=True)
-            batch = self.bad_samples.readable_part(next(batches), number)
-            step.samples = batch.size
-            self.watch.lap("data")
-            with self.failures.naming_samples(batch, number):
-                outcome = self.train_step(batch, step)
-            self.prove_or_record(outcome)
-            self.done = number
-            self.position = batch.position
-            self.evaluation_due = evaluation_due
-            self.rows.add(outcome)
-            self.speedometer.samples += batch.size
-            self.watch.lap("compute")
+            batch = self.bad_samples.readable_part(next(batches), step.number)
+            self.take_step(batch, step)
+            self.open_folder()
+            self.batches.advance(batch)
+            self.done = step.number
+            self.evaluation_due = self.is_due(self.done, self.cfg.eval_every)
+            self.between_steps(step)
 
-            stop_signal = self.stop_check.poll(number, self.save_is_overdue())
-            save_due = save_due or self.stop_check.save_due
-            if step.logged or save_due or stop_signal:  # Only here does the host wait for a GPU.
-                self.check_steps(outcome)
-            self.row = self.rows.make(outcome) if step.logged else None
-            dist.set_step(number)
-            if save_due:
-                self.save()
-            elif evaluation_due and self.evaluates:  # A time limit may come while it scores.
-                self.save(interim=True)
-            elif number == self.first_step + 1:
-                self.audit()
-            if stop_signal and evaluation_due:  # The next start will evaluate.
-                raise Interrupted(stop_signal)
-            if step.logged:
-                self.conclude_step()
-            if evaluation_due and not is_last:
-                stop_signal = signals.first_flagged(dist.meet("signals", numbers=signals.flags()))
-            self.progress.show(number)
-            if stop_signal:
-                raise Interrupted(stop_signal)
+    def is_due(self, number: int, every: int | None) -> bool:
+        """Whether something that happens `every` so many steps, and at the end, is due."""
+        return number == self.max_steps or bool(every and number % every == 0)
 
     def make_step(self, number: int) -> Step:
         return Step(number, self.max_steps, self.optimizers.all, self.history.add_media)
 
-    # A resume proves itself
+    def next_step(self) -> Step:
+        """The step that comes next, which knows whether it is logged, and watched closely."""
+        cfg = self.cfg
+        number = self.done + 1
+        step = self.make_step(number)
+        step.logged = self.is_due(number, cfg.log_every) or self.is_due(number, cfg.eval_every)
+        # By the second step a teacher has something to follow. Either may have a short batch.
+        is_early = number - self.first_step in (1, 2)
+        is_saved = self.is_due(number, cfg.checkpoint_every)
+        step.audited = self.settings.guards.passes and (is_early or is_saved)
+        return step
 
-    def prove_or_record(self, outcome: Outcome) -> None:
-        """Compares the first step of a resume with its record, or makes one after a save."""
-        if self.proof.awaits_proof:
-            repeats = partial(data_repeats, self.source, self.done)
-            self.proof.prove(outcome.step.number, outcome.by_phase(), repeats)
-            self.open_folder()
-        elif self.checkpointer.has_written(self.done):
-            self.checkpointer.then(self.proof.record, outcome.by_phase())
+    def take_step(self, batch: Batch, step: Step) -> None:
+        """`train_step`, with the observers told of it."""
+        step.samples = batch.size
+        step.skipped = not batch.size
+        for observer in self.observers:
+            observer.before_step(batch, step)
+        with self.failures.naming_samples(batch, step.number):
+            self.train_step(batch, step)
+        for observer in self.observers:
+            observer.after_step(step)
 
-    def waive_proof(self) -> None:
-        """For a start that ends before its first step does."""
-        if self.proof.awaits_proof:
-            self.proof.awaits_proof = False
-            self.open_folder()
+    def between_steps(self, step: Step) -> None:
+        """Saves, evaluates and logs where that is due. Raises `Interrupted` after a signal."""
+        is_overdue = self.checkpointer.is_overdue(self.cfg.checkpoint_minutes)
+        stop_signal = self.stop_check.poll(self.done, is_overdue)
+        save_due = self.is_due(self.done, self.cfg.checkpoint_every) or self.stop_check.save_due
+        if step.logged or save_due or stop_signal:  # Only here does the host wait for a GPU.
+            self.check_steps(step)
+        self.row = self.log.make(step) if step.logged else None
+        dist.set_step(self.done)
 
-    def record_next_step(self, batches: Iterator[Share], stop: Interrupted) -> None:
-        """Takes the step after the last checkpoint, for the record. It spoils the trainer."""
-        steps = self.done - self.first_step + 1
-        if not self.settings.guards.resume or not steps or self.done == self.max_steps:
-            return
-        is_slow = self.watch.seconds["compute"] / steps > LONGEST_EXTRA_STEP
-        if self.parallel.any_rank(is_slow and stop.signal == signal.SIGUSR1):
-            return
-        # Whoever sent the signal may not wait for this step.
-        self.history.write(self.run.update, status="interrupted", cause=str(stop))
-        self.history.hold()
-        self.hooks.defined.discard("after_step")
-        # The next start will meet the same error. Among ranks, one that is not shared must be told.
-        with suppress(Exception if dist.get_world_size() == 1 else BadStep):
-            batch = next(batches)
-            if self.parallel.any_rank(bool(batch.unreadable)):
-                return
-            step = self.make_step(self.done + 1)
-            step.samples = batch.size
-            losses = self.train_step(batch, step).by_phase()
-            unevaluated = self.evaluation_due and self.evaluates
-            self.checkpointer.then(self.proof.record, losses, unevaluated)
-            self.checkpointer.wait()
+        if save_due:
+            self.save()
+        elif self.evaluation_due and self.evaluates:  # A time limit may come while it scores.
+            self.save(interim=True)
+        elif self.done == self.first_step + 1:  # The first save may be hours away.
+            require_storable(self.checked_state())
 
-    # When something goes wrong
+        was_due = self.evaluation_due
+        if stop_signal and was_due:  # The next start will evaluate.
+            raise Interrupted(stop_signal)
+        if step.logged:
+            self.evaluate_and_log()
+        if was_due and self.done < self.max_steps:
+            stop_signal = signals.first_flagged(
+                dist.all_reduce_numbers("signals", numbers=signals.flags())
+            )
+        self.progress.show(self.done)
+        if stop_signal:
+            raise Interrupted(stop_signal)
 
-    def check_steps(self, latest: Outcome | None = None) -> None:
+    def check_steps(self, latest: Step) -> None:
         """Raises if a loss was not finite, or a checkpoint could not be written."""
         try:
-            self.rows.check(latest)
+            self.log.check(latest)
         except NotFinite as error:
-            self.failures.end_run(error)
-        self.failures.streamed.clear()
-        self.watch.lap("compute")
+            self.failures.end_run(error, self.done)
+        self.blame.streamed.clear()
+        self.stopwatch.lap("compute")
         self.checkpointer.check()
 
-    def give_up(self, fault: TooManyBadSamples | BadStep) -> NoReturn:
-        """Ends the run over what every rank knows of. Saves the good steps, where that can be."""
-        self.waive_proof()
-        is_between_steps = isinstance(fault, TooManyBadSamples) or (
-            fault.in_a_row and not defines(self.task, "before_step")
-        )
-        if is_between_steps:
-            try:
-                self.rows.check()
-                self.save()
-            except BadStep as earlier:
-                fault = earlier
-        self.failures.end_run(fault)
+    def out_of_patience(self) -> bool:
+        if not self.cfg.patience or self.history.evaluations_since_best() < self.cfg.patience:
+            return False
+        log.info(f"Stopping early: {self.settings.objective.metric} no longer improves")
+        return True
 
-    # Logging and evaluating
+    # Evaluating and logging
 
     @property
     def evaluates(self) -> bool:
         return bool(self.evaluator.sets) or defines(self.task, "after_evaluation")
 
-    def conclude_step(self) -> None:
+    def evaluate_and_log(self) -> None:
         """Evaluates if that is due, and writes the step's row."""
         row = dict(self.row or {})
         speed = self.speedometer.read()
@@ -326,25 +508,24 @@ class Trainer(TrainState):
             losses = {loss.phase.name: row.get(f"train/{loss.phase.name}") for loss in self.losses}
             known = {name: value for name, value in losses.items() if value is not None}
             self.progress.show(self.done, known, speed)
-        if self.evaluation_due:
+        if self.evaluation_due and self.evaluates:
             row |= self.evaluate(row)
-            self.evaluation_due = False
+        self.evaluation_due = False
         self.history.add(row, speed)
         self.keep_best([self.best_step, self.done])
-        self.watch.lap("save")
+        self.stopwatch.lap("save")
 
     def evaluate(self, row: Row) -> Row:
         """Scores the model, and lets the task look at it. Returns the columns for the row."""
-        if not self.evaluates:
-            return {}
         self.history.write(self.run.update, step=self.done)
-        self.source.announce(self.done)  # The evaluation set may share a dataset with training.
+        self.batches.announce(self.done)  # The evaluation set may share a dataset with training.
         step = self.make_step(self.done)
         with self.model_to_evaluate() as model:
             metrics = self.evaluator.evaluate(model)
             self.hooks.after_evaluation(model, step, dict(metrics))
-        self.watch.lap("eval")
-        self.rows.extend(row, step.numbers, "evaluated")
+        for observer in self.observers:
+            observer.after_evaluation(step)
+        self.log.extend(row, step.numbers, "evaluated")
         if self.evaluator.sets:
             self.history.check_objective(metrics)
             self.schedule.after_evaluation(metrics)
@@ -352,6 +533,79 @@ class Trainer(TrainState):
             log.info(f"eval step {self.done}  {describe(metrics)}  {limit_of(facts)}".strip())
             self.history.write(self.run.update, step=self.done, metrics=metrics, **facts)
         return row | {f"eval/{name}": value for name, value in metrics.items()}
+
+    @contextmanager
+    def evaluation_weights(self) -> Iterator[None]:
+        """Inside, the model has its averaged weights, if anything keeps an average."""
+        with self.optimizers.eval_mode(), self.ema.applied():
+            yield
+
+    @contextmanager
+    def model_to_evaluate(self) -> Iterator[nn.Module]:
+        """The model in eval mode, with its evaluation weights. Under FSDP it is a copy."""
+        in_shards = self.settings.eval.strategy != "ddp"
+        with (
+            self.evaluation_weights(),
+            self.strategy.model_to_evaluate(in_shards) as (model, self.evaluator.gatherer),
+            eval_mode(model),
+        ):
+            yield model
+        self.evaluator.gatherer = None
+
+    # Starting
+
+    def say_start(self) -> None:
+        log.info(f"Training {count_parameters(self.model):,} parameters for {self.max_steps} steps")
+        if self.fork:
+            log.info(f"Forking {self.fork.checkpoint.path}")
+        if self.done:
+            log.info(f"Continuing from step {self.done}")
+        if self.planned_steps not in (None, self.max_steps):
+            log.info(
+                f"The schedule is stretched from {self.planned_steps} to {self.max_steps} steps"
+            )
+
+    def open_folder(self) -> None:
+        """Records this start, once. Until then nothing is written, so a refusal changes nothing."""
+        if self.history.was_opened:
+            return
+        if dist.is_main_process():
+            self.run.record_progress(self.first_step - 1, self.max_steps)
+            if self.fork:
+                self.run.update(fork=self.fork.origin)
+        self.history.open(self.make.loggers)
+
+    def finish_saved_step(self) -> None:
+        """Does what came after the checkpoint in its step, and finds the best checkpoint."""
+        if self.fork:  # The checkpoint that it came from may be removed at any time.
+            self.save()
+            self.checkpointer.wait()
+        steps = [step_of(path) for path in published(self.run)] if dist.is_main_process() else None
+        self.keep_best(dist.broadcast_object(steps))
+        if self.row and self.row["step"] > self.history.last_step:
+            self.evaluate_and_log()
+        elif self.evaluation_due and self.done in self.history.scores:
+            self.evaluation_due = False
+            self.schedule.after_evaluation(self.history.metrics)
+            if not self.layout.is_sharded:
+                with self.model_to_evaluate():  # eval() and train() may change weights.
+                    pass
+
+    # Saving and stopping
+
+    def checked_state(self) -> dict[str, Any]:
+        """All that a checkpoint holds, once the guards have looked at it."""
+        state = self.parts.state_dict()
+        for observer in self.observers:
+            observer.before_save(self.done, state)
+        return as_stored(state)
+
+    def save(self, interim: bool = False) -> None:
+        """Starts to write a checkpoint of the present step, unless there is one."""
+        if self.checkpointer.saved_step != self.done:
+            state = self.checked_state()
+            self.checkpointer.save(self.done, state, self.weights.must_be_finite(state), interim)
+            self.stopwatch.lap("save")
 
     def keep_best(self, steps: list[int | None]) -> None:
         """Makes the best of these steps' checkpoints `checkpoints/best`."""
@@ -363,56 +617,44 @@ class Trainer(TrainState):
         self.best_step = best
         self.history.write(self.checkpointer.mark_best, best)
 
-    def out_of_patience(self) -> bool:
-        if not self.cfg.patience or self.history.evaluations_since_best() < self.cfg.patience:
-            return False
-        log.info(f"Stopping early: {self.settings.objective.metric} no longer improves")
-        return True
-
-    # Saving and resuming
-
-    def save_is_overdue(self) -> bool:
-        """Whether `train.checkpoint_minutes` have passed since the last save."""
-        minutes = self.cfg.checkpoint_minutes
-        return minutes is not None and time.monotonic() - self.saved_at >= 60 * minutes
-
-    def save(self, interim: bool = False) -> None:
-        """Starts to write a checkpoint of the present step, unless there is one."""
-        if self.checkpointer.saved_step != self.done:
-            state = self.state_dict(
-                row=self.row,
-                evaluating=self.evaluation_due,
-                overflows=self.rows.overflows,
-                **self.rows.targets.state_dict(),
-                **self.bad_samples.state_dict(),
-                **self.bad_steps.state_dict(),
-            )
-            self.checkpointer.save(
-                self.done, state, self.model_state.must_be_finite(state), interim
-            )
-            self.saved_at = time.monotonic()
-            self.watch.lap("save")
-
-    def wind_up(self) -> None:
+    def save_and_wait(self) -> None:
         """Saves the present step, and waits until it is on the disk."""
-        self.waive_proof()
+        self.open_folder()
         self.save()
         self.checkpointer.wait()
-        self.watch.lap("save")
+        self.stopwatch.lap("save")
         self.stop_check.report(self.done)
 
-    def take_up(self) -> None:
-        """Does what came after the checkpoint in its step, and finds the best checkpoint."""
-        if self.fork:  # The checkpoint that it came from may be removed at any time.
-            self.save()
-            self.checkpointer.wait()
-        steps = [step_of(path) for path in published(self.run)] if dist.is_main_process() else None
-        self.keep_best(dist.broadcast_object(steps))
-        if self.row and self.row["step"] > self.history.last_step:
-            self.conclude_step()
-        elif self.evaluation_due and self.done in self.history.scores:
-            self.evaluation_due = False
-            self.schedule.after_evaluation(self.history.metrics)
-            if not self.parallel.is_sharded:
-                with self.model_to_evaluate():  # eval() and train() may change weights.
-                    pass
+    def save_and_fail(self, fault: TooManyBadSamples | BadStep) -> NoReturn:
+        """Ends the run over what every rank knows of. Saves the good steps, where that can be."""
+        self.open_folder()
+        is_between_steps = isinstance(fault, TooManyBadSamples) or (
+            fault.in_a_row and not defines(self.task, "before_step")
+        )
+        if is_between_steps:
+            try:
+                self.log.check()
+                self.save()
+            except BadStep as earlier:
+                fault = earlier
+        self.failures.end_run(fault, self.done)
+
+    def record_next_step(self, batches: Iterator[Batch], stop: Interrupted) -> None:
+        """Takes the step after the last checkpoint, for `ResumeGuard`. It spoils the trainer."""
+        steps = self.done - self.first_step + 1
+        if not self.settings.guards.resume or not steps or self.done == self.max_steps:
+            return
+        is_slow = self.stopwatch.seconds["compute"] / steps > LONGEST_EXTRA_STEP
+        if self.strategy.any_rank(is_slow and stop.signal == signal.SIGUSR1):
+            return
+        # Whoever sent the signal may not wait for this step.
+        self.history.write(self.run.update, status="interrupted", cause=str(stop))
+        self.history.hold()
+        self.hooks.defined.discard("after_step")
+        self.resume_guard.unevaluated = self.evaluation_due and self.evaluates
+        # The next start will meet the same error. Among ranks, one that is not shared must be told.
+        with suppress(Exception if dist.get_world_size() == 1 else BadStep):
+            batch = next(batches)
+            if not self.strategy.any_rank(bool(batch.unreadable)):
+                self.take_step(batch, self.make_step(self.done + 1))
+                self.checkpointer.wait()

@@ -13,10 +13,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from multiprocessing.connection import wait
 
-from muster.dist import DistError, Identity, network, signals
-from muster.dist.hub import name_ranks
-from muster.dist.network import Link, Message
-from muster.dist.rollcall import exit_now
+from muster.dist import DistError, Identity, signals
+from muster.dist.monitor import network
+from muster.dist.monitor.hub import name_ranks
+from muster.dist.monitor.network import Link, Message
+from muster.dist.monitor.rollcall import exit_now
 
 from .job import FAILED, Job
 from .local import Ranks, announce, catch_signals, warm_up
@@ -43,7 +44,7 @@ class Leader:
     """Rank 0 of the sweep. Making one waits for every other rank to `follow`."""
 
     def __init__(self, me: Identity, timeout: float) -> None:
-        from muster.dist.store import hint_if_alone, open_store
+        from muster.dist.monitor.store import hint_if_alone, open_store
 
         self.me = me
         self.timeout = timeout
@@ -126,7 +127,7 @@ class Leader:
 
 def follow(me: Identity, timeout: float, entry: str) -> int:
     """Does what rank 0 says until the sweep ends. Returns its exit status."""
-    from muster.dist.store import connect_to, open_store
+    from muster.dist.monitor.store import connect_to, open_store
 
     warm_up(entry)
     timer = _give_up_after(timeout, lambda: "rank 0 never joined")

@@ -11,9 +11,10 @@ from multiprocessing.connection import wait
 from signal import SIGKILL, Signals
 from typing import Any
 
-from muster.dist import Identity, network, signals
+from muster.dist import Identity, signals
 from muster.dist.identity import LOOPBACK
-from muster.dist.rollcall import exit_now
+from muster.dist.monitor import network
+from muster.dist.monitor.rollcall import exit_now
 from muster.runs import provenance
 from muster.runs.credentials import reveal
 from muster.view.table import harmless

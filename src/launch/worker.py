@@ -14,9 +14,10 @@ from dataclasses import replace
 from typing import Any
 
 from muster import dist
-from muster.dist import DistError, Identity, marks, signals, stacks
-from muster.dist.rollcall import exit_now, exit_soon, print_error
-from muster.dist.watchdog import Watchdog
+from muster.dist import DistError, Identity, signals
+from muster.dist.monitor import marks, stacks
+from muster.dist.monitor.rollcall import exit_now, exit_soon, print_error
+from muster.dist.monitor.watchdog import Watchdog
 from muster.errors import InputError
 from muster.runs import edits, inputs, provenance, reuse
 from muster.runs.credentials import reveal, scrub

@@ -10,7 +10,7 @@ from torch.utils.data import ConcatDataset, Subset
 from muster.check import overlap
 from muster.check.overlap import find_overlap
 from muster.engine import Shards, Task
-from muster.engine.batches.seeds import seed_all
+from muster.engine.parts.seeds import seed_all
 
 
 class Given(Task):

@@ -17,8 +17,8 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from muster.engine import InputError, Step
-from muster.engine.batches.sampler import Sampler
-from muster.engine.batches.seeds import seed_all
+from muster.engine.batches import make_batches
+from muster.engine.parts.seeds import seed_all
 from muster.metrics import retrieval
 from muster.metrics.retrieval import retrieval_metrics
 from muster.tasks.retrieval import Retrieval, TwoTowers
@@ -218,7 +218,7 @@ def plain_loop(walls):
     seed_all(0, "model")
     model = task.build_model(towers(walls)).train()
     cfg = SimpleNamespace(batch_size=10, max_steps=STEPS, micro_batch_size=None, drop_last=False)
-    sampler = Sampler(task, task.train_data(), cfg, 0, lambda size: [range(size)])
+    sampler = make_batches(task, task.train_data(), cfg, 0, lambda size: [range(size)])
     optimizer = torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9)
     losses = []
     for done in range(STEPS):

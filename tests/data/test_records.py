@@ -16,7 +16,7 @@ from data.shards import FORMATS, number, write_shard, write_shards, write_tar
 from muster.data import DataError, Records
 from muster.data.formats import jsonl
 from muster.engine import InputError
-from muster.engine.batches.identity import identify, require_unchanged
+from muster.engine.reading.identity import identify, require_unchanged
 
 
 @pytest.mark.parametrize("kind", FORMATS)

@@ -16,11 +16,11 @@ from torch.utils.data import ConcatDataset, Subset
 from muster.data import Mixture, Records
 from muster.data.formats.parquet import Parquet
 from muster.engine import InputError
-from muster.engine.batches import plans
-from muster.engine.batches.identity import identify, require_unchanged
-from muster.engine.batches.orders import BlockOrder, Blocks, KeyedOrder
-from muster.engine.batches.sampler import Sampler, split_evenly
-from muster.engine.batches.seeds import seed_of
+from muster.engine.batches import make_batches, split_evenly
+from muster.engine.checkpoint.upgrade import upgrade
+from muster.engine.parts.seeds import seed_of
+from muster.engine.reading.identity import identify, require_unchanged
+from muster.engine.reading.orders import BlockOrder, Blocks, KeyedOrder
 
 
 def make(data, size, steps=1000, seed=0, rank=0, ranks=1, **options):
@@ -31,7 +31,7 @@ def make(data, size, steps=1000, seed=0, rank=0, ranks=1, **options):
     def split(size):
         return [split_evenly(range(size), ranks)[rank]]
 
-    return Sampler(SimpleNamespace(collate=list), data, cfg, seed, split, **options)
+    return make_batches(SimpleNamespace(collate=list), data, cfg, seed, split, **options)
 
 
 def batches(one, steps):
@@ -54,12 +54,11 @@ def test_an_ordinary_dataset_is_shuffled_in_a_table(length):
 
 
 def test_a_run_that_began_with_a_table_keeps_it_at_any_size(monkeypatch):
-    monkeypatch.setattr(plans, "LONGEST_TABLE", 10)
-    for saved, keeps_table in [({"length": 50}, True), ({}, False)]:
-        for _ in range(2):  # and after the next checkpoint
-            saved = identify(range(50), saved)
-            (batch,) = batches(make(range(50), 50, keyed=saved["keyed_order"]), [0])
-            assert (batch == shuffled_table(50, 0)) == keeps_table
+    monkeypatch.setattr("muster.engine.batches.LONGEST_TABLE", 10)
+    for loop, keeps_table in [({}, True), ({"keyed_order": True}, False)]:
+        keyed = upgrade({"loop": loop})["loop"]["keyed_order"]
+        (batch,) = batches(make(range(50), 50, keyed=keyed), [0])
+        assert (batch == shuffled_table(50, 0)) == keeps_table
 
 
 @given(st.integers(1, 3000), st.integers(0, 9))

@@ -8,7 +8,7 @@ import torch
 from differential import awkward, habits
 
 from muster.engine import Task
-from muster.engine.batches.seeds import seed_of
+from muster.engine.parts.seeds import seed_of
 
 STEPS, STOP, EVERY, RATE, SAMPLES = 12, 5, 3, 0.05, 16
 CASES = {

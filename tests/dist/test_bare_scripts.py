@@ -45,7 +45,7 @@ def test_torchrun_whose_nodes_count_restarts_differently(script):
     """An agent that restarts its ranks because another agent asked does not count that."""
     from torch.distributed import TCPStore
 
-    from muster.dist import network
+    from muster.dist.monitor import network
 
     listener = network.listen("127.0.0.1")
     port = listener.getsockname()[1]

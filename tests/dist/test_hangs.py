@@ -15,7 +15,7 @@ from dist.troubles import TASK, seconds_until_recorded, start, struck
 from engine.test_resuming import small_disk  # noqa: F401
 
 import support
-from muster.dist import stacks
+from muster.dist.monitor import stacks
 from support import Process, result, wait_until
 
 slow = pytest.mark.slow

@@ -9,7 +9,7 @@ import pytest
 import torch
 from engine.toys import assert_identical, train
 
-from muster.engine.batches.loading import load
+from muster.engine.reading.loading import load
 from support import TASKS
 
 

@@ -47,5 +47,5 @@ def test_the_names_for_nccl_exist():
 
 def test_no_other_module_has_one():
     private = re.compile(r"\b(torch|td|c10d)(\.\w+)*\._[A-Za-z]|\)\._(?!replace)[a-z]")
-    files = [file for file in ROOT.glob("src/dist/*.py") if private.search(file.read_text())]
+    files = [file for file in ROOT.glob("src/dist/**/*.py") if private.search(file.read_text())]
     assert [file.name for file in files] == ["torch_private.py"]

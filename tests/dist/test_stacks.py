@@ -8,7 +8,7 @@ import pytest
 # Garbage that lets go of the GIL as it is freed, as a tensor does, in a thread whose stack changes.
 BUSY = """
 import gc, sys, threading, time
-from muster.dist import stacks
+from muster.dist.monitor import stacks
 
 class Garbage:
     def __init__(self):

@@ -3,7 +3,7 @@
 import json
 import socket
 
-from muster.dist.hub import Hub
+from muster.dist.monitor.hub import Hub
 from support import wait_until
 
 

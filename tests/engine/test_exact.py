@@ -6,8 +6,8 @@ from engine.toys import ROUGH, assert_close, assert_identical, kill_and_continue
 from hypothesis import given
 from hypothesis import strategies as st
 
-from muster.engine.batches.sampler import split_evenly
-from muster.engine.parallel.exact import add_up, subtrees
+from muster.engine.batches import split_evenly
+from muster.engine.strategies.exact import add_up, subtrees
 
 EXACT = *ROUGH, "train.exact=true"
 

@@ -9,7 +9,7 @@ from engine.toys import assert_identical, column, tensors
 from tasks.recipes import Adversarial, Contrastive, Towers, batches
 
 from muster.engine import InputError
-from muster.engine.batches.seeds import seed_all
+from muster.engine.parts.seeds import seed_all
 
 MICRO, EXACT, FSDP = "train.micro_batch_size=3", "train.exact=true", "train.strategy=fsdp"
 

@@ -21,13 +21,13 @@ from muster.engine import (
     count_parameters,
     warmup_lr_schedule,
 )
-from muster.engine.batches.sampler import split_to_fit
-from muster.engine.batches.transfer import to_device
+from muster.engine.batches import split_to_fit
 from muster.engine.checkpoint.tensorfile import decode, encode
 from muster.engine.config import ScheduleConfig
-from muster.engine.model import recompute_activations
-from muster.engine.progress import describe
-from muster.engine.schedules import lr_factor
+from muster.engine.parts.model import recompute_activations
+from muster.engine.parts.progress import describe
+from muster.engine.parts.schedules import lr_factor
+from muster.engine.reading.transfer import to_device
 
 
 def test_the_meter_keeps_the_last_floats_and_no_graph():

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, get_worker_info
 
-from muster.engine import private
+from muster.engine.parts import private
 from support import ROOT
 
 

@@ -11,8 +11,8 @@ from engine.toys import column, tensors
 
 import support
 from muster.engine import InputError
-from muster.engine.batches.samples import SampleError
 from muster.engine.guards.finite import NotFinite
+from muster.engine.reading.samples import SampleError
 from support import lines, result, weights
 
 EXACT = "train.exact=true", "train.exact_lanes=4"

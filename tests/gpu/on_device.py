@@ -14,7 +14,7 @@ from pathlib import Path
 
 import torch
 
-from muster.dist import marks
+from muster.dist.monitor import marks
 
 TORCH = Path(torch.__file__).parent
 

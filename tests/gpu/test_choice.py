@@ -105,7 +105,7 @@ def test_a_device_without_float64_trains_saves_and_evaluates(tmp_path):
 
 
 def misuse_the_device():
-    from muster.engine.batches.seeds import seed_all
+    from muster.engine.parts.seeds import seed_all
 
     device = torch.device("sim", 0)
     with pytest.raises(RuntimeError, match="on the same device"):

@@ -20,7 +20,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from muster.engine import Task
-from muster.engine.batches.seeds import seed_all, seed_of
+from muster.engine.parts.seeds import seed_all, seed_of
 
 TARGET = 1.02
 RATE = 1e-4

@@ -10,7 +10,7 @@ from torch import nn
 from muster import dist
 from muster.engine import Task
 from muster.engine.checkpoint import saving
-from muster.engine.deferred import source_of
+from muster.engine.lazy.deferred import source_of
 
 WIDTH = 20
 

@@ -7,8 +7,9 @@ import torch
 from torch import nn
 from torch.nn.init import trunc_normal_
 
-from muster.engine import Task, building
-from muster.engine.deferred import read, source_of
+from muster.engine import Task
+from muster.engine.lazy import building
+from muster.engine.lazy.deferred import read, source_of
 
 
 class Deferring(Task):

@@ -13,9 +13,9 @@ from tokenizers.pre_tokenizers import ByteLevel
 import support
 from muster.app import export
 from muster.engine import InputError, Task
-from muster.engine.building import construct, materialize
 from muster.engine.checkpoint import exporting
-from muster.engine.deferred import Deferred, source_of
+from muster.engine.lazy.building import construct, materialize
+from muster.engine.lazy.deferred import Deferred, source_of
 from muster.tasks.language_model import LanguageModel, causal_lm
 from support import lines, local, result
 

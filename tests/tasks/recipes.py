@@ -16,7 +16,7 @@ from torch import nn
 
 from muster import dist
 from muster.engine import Phase, Task
-from muster.engine.batches.seeds import seed_of
+from muster.engine.parts.seeds import seed_of
 
 SAMPLES, BATCH, STEPS, RATE = 23, 10, 8, 0.05  # An epoch has steps of 10, 10 and 3.
 

@@ -2,7 +2,7 @@
 
 from toy import Toy
 
-from muster.engine.batches import loading
+from muster.engine.reading import loading
 
 loading.START_METHOD = "spawn"
 

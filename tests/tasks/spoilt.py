@@ -15,7 +15,7 @@ from torch.utils.data import Subset
 
 from muster.data import Mixture, Records
 from muster.engine import Shards
-from muster.engine.batches.seeds import seed_of
+from muster.engine.parts.seeds import seed_of
 
 
 def broken():

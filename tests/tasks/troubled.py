@@ -18,7 +18,7 @@ from pathlib import Path
 from toy import Points, Toy
 
 from muster import dist
-from muster.dist import hub, marks, watchdog
+from muster.dist.monitor import hub, marks, watchdog
 from muster.errors import InputError
 
 if os.environ.get("HURRY"):  # A minute becomes a second or two.

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from muster.engine.building import pretrained_weights_deferred
-from muster.engine.deferred import Deferred, realize, values_of
+from muster.engine.lazy.building import pretrained_weights_deferred
+from muster.engine.lazy.deferred import Deferred, realize, values_of
 from muster.errors import InputError
 from muster.runs.files import write_json
 

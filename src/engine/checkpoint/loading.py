@@ -9,8 +9,8 @@ import torch
 from torch import nn
 
 from muster import dist
-from muster.engine.deferred import values_of, watching
-from muster.engine.module_state import set_attributes
+from muster.engine.lazy.deferred import values_of, watching
+from muster.engine.parts.module_state import set_attributes
 from muster.errors import InputError
 
 from . import foreign

@@ -9,8 +9,8 @@ from muster import dist
 from muster.engine.config import GuardConfig
 from muster.engine.guards.fingerprints import fingerprints, joint_fingerprints
 from muster.engine.guards.finite import BUFFER_ADVICE, WEIGHT_ADVICE, is_finite
-from muster.engine.model import Parameters
-from muster.engine.module_state import Attributes
+from muster.engine.parts.model import Parameters
+from muster.engine.parts.module_state import Attributes
 from muster.runs.folder import RunFolder
 
 from .reading import Checkpoint, published

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from muster.engine import private
+from muster.engine.parts import private
 from muster.errors import InputError
 
 from .tensorfile import require_exact_types

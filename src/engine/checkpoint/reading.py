@@ -11,11 +11,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from muster import dist
-from muster.engine.deferred import own_rows, read, values_of
+from muster.engine.lazy.deferred import read, values_of
+from muster.engine.parts.layout import Layout
 from muster.runs.files import RunError, read_json, replacing, writing
 from muster.runs.folder import RunFolder, check_format
 
@@ -23,6 +23,7 @@ from .saving import copy_weights, frozen_source
 from .sharing import share
 from .streaming import copy_file, index_of, joined
 from .tensorfile import decode
+from .upgrade import upgrade
 
 log = logging.getLogger(__name__)
 
@@ -62,10 +63,10 @@ class Checkpoint:
                 return f"{name} is missing or does not match its checksum"
         return None
 
-    def joint_damage(self, in_shards: bool) -> str | None:
+    def joint_damage(self, layout: Layout) -> str | None:
         """`damage`, as the ranks that will read it find it. Every rank must call it."""
         rank, world_size = dist.get_dist_info()
-        if not in_shards:
+        if not layout.is_sharded:
             return dist.broadcast_object(self.damage() if rank == 0 else None)
         if damage := dist.broadcast_object(self.damage(["state.json"]) if rank == 0 else None):
             return damage
@@ -107,7 +108,7 @@ class Checkpoint:
         for key, piece in first.items():
             more = [index[key] for index in others if key in index]
             tensors[key] = (joined([piece, *more]) if more else piece).tensor()
-        return stored["state"], tensors
+        return upgrade(stored["state"]), tensors
 
     def read(self, *parts: str, defer_weights: bool = False) -> dict[str, Any]:
         """Those of the state's named parts that it has, for this process alone."""
@@ -119,26 +120,34 @@ class Checkpoint:
 
         return {part: decode(state[part], fetch) for part in parts if part in state}
 
-    def read_together(
-        self, *parts: str, parameters: Mapping[str, Tensor], device: torch.device, in_shards: bool
-    ) -> dict[str, Any]:
-        """Like `read`, a tensor at a time, into its parameter's place. Every rank must call it."""
+    def open_together(self, layout: Layout) -> "OpenCheckpoint":
+        """Every rank must call it, but only rank 0 needs to see the disk."""
         opened: Any = self._open() if dist.is_main_process() else None
-        state, tensors = share(opened, device, in_shards)
+        state, tensors = share(opened, layout)
+        return OpenCheckpoint(state, tensors, layout)
+
+
+@dataclass
+class OpenCheckpoint:
+    state: dict[str, Any]  # as JSON
+    tensors: dict[str, Tensor]  # deferred
+    layout: Layout
+
+    def read(self, entries: Collection[str], parameters: Mapping[str, Tensor]) -> dict[str, Any]:
+        """Those of the entries that it has. Every rank must call it.
+
+        They are read a tensor at a time, and a parameter's state into that parameter's place.
+        """
 
         def fetch(kept: list[Any]) -> Tensor:
-            tensor = tensors[kept[0]]
+            tensor = self.tensors[kept[0]]
             owner = PARAMETERS_STATE.match(kept[0])
-            like: Any = parameters.get(owner[1]) if owner else None
+            like = parameters.get(owner[1]) if owner else None
             if like is None or like.shape != tensor.shape or not like.ndim:
                 return values_of(tensor)
-            if not hasattr(like, "to_local"):
-                return read(tensor).to(device)
-            rows = read(tensor, own_rows(len(like))).to(device, copy=True)
-            layout = like.device_mesh, like.placements
-            return type(like).from_local(rows, *layout, shape=like.shape, stride=like.stride())
+            return self.layout.read_like(tensor, like)
 
-        return {part: decode(state[part], fetch) for part in parts if part in state}
+        return {name: decode(self.state[name], fetch) for name in entries if name in self.state}
 
 
 def _shard_name(rank: int) -> str:
@@ -156,7 +165,7 @@ def step_of(checkpoint: Path) -> int:
 
 
 def find_checkpoint(
-    run: RunFolder, resume: str | None, in_shards: bool
+    run: RunFolder, resume: str | None, layout: Layout
 ) -> tuple[Checkpoint | None, dict[str, Any]]:
     """Where to continue, and the loop's state there. A run's own come before those of `resume`.
 
@@ -166,12 +175,12 @@ def find_checkpoint(
     if main and resume and not published(run) and Path(resume).resolve() != run.path.resolve():
         with dist.watched("copying checkpoints"):
             adopt(RunFolder(resume), run)
-    checkpoint = newest(run, in_shards)
+    checkpoint = newest(run, layout)
     state = checkpoint.read("loop")["loop"] if checkpoint and main else {}
     return checkpoint, dist.broadcast_object(state)
 
 
-def newest(run: RunFolder, in_shards: bool) -> Checkpoint | None:
+def newest(run: RunFolder, layout: Layout) -> Checkpoint | None:
     """The newest checkpoint that is whole. Every rank must call it.
 
     Damaged ones are set aside, and half-written ones go.
@@ -185,7 +194,7 @@ def newest(run: RunFolder, in_shards: bool) -> Checkpoint | None:
                 leftover.unlink()
     damaged: dict[Path, str] = {}
     for path in reversed(dist.broadcast_object(published(run) if main else None)):
-        if damage := Checkpoint(path).joint_damage(in_shards):
+        if damage := Checkpoint(path).joint_damage(layout):
             damaged[path] = damage
             continue
         for bad, damage in damaged.items() if main else []:

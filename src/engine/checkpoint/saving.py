@@ -16,7 +16,8 @@ import torch.distributed as td
 from torch import Tensor
 
 from muster import dist
-from muster.engine.deferred import own_rows
+from muster.engine.lazy.deferred import own_rows
+from muster.engine.parts.layout import is_shard
 from muster.runs.files import read_json, replacing, write_json
 from muster.runs.folder import RunFolder
 
@@ -89,7 +90,7 @@ def _metadata(path: Path, further: bytes) -> dict[str, str]:
 
 def _divide(tensors: Tensors) -> list[Tensors]:
     """The tensors of each rank that writes a file. Rank 0 has those that are not in shards."""
-    sharded = {name: tensor for name, tensor in tensors.items() if hasattr(tensor, "to_local")}
+    sharded = {name: tensor for name, tensor in tensors.items() if is_shard(tensor)}
     total = sum(map(size_of, sharded.values()))
     count = max(min(math.ceil(total / LARGEST_FILE), dist.get_world_size(), len(sharded)), 1)
     files: list[Tensors] = [{} for _ in range(count)]
@@ -105,11 +106,11 @@ def _divide(tensors: Tensors) -> list[Tensors]:
 def _own_values(files: list[Tensors]) -> Iterator[Tensor]:
     """The whole tensors of this rank's file, one after another. Every rank must exhaust it."""
     rank = dist.get_rank()
-    in_turn = [[t for t in file.values() if hasattr(t, "to_local")] for file in files]
+    in_turn = [[t for t in file.values() if is_shard(t)] for file in files]
     # In a round each writer gets one tensor, so that all write at the same time.
     rounds = zip_longest(*in_turn)
     for tensor in files[rank].values() if rank < len(files) else ():
-        yield _gather_round(next(rounds)) if hasattr(tensor, "to_local") else tensor
+        yield _gather_round(next(rounds)) if is_shard(tensor) else tensor
     for tensors in rounds:
         _gather_round(tensors)
 
@@ -126,7 +127,7 @@ def _gather_round(tensors: tuple[Tensor | None, ...]) -> Any:
 def _gather(tensor: Any, writer: int) -> Tensor | None:
     """The whole tensor in host memory on rank `writer`, and None on the others."""
     rank, world_size = dist.get_dist_info()
-    if not hasattr(tensor, "to_local"):
+    if not is_shard(tensor):
         return tensor
     if not tensor.placements[0].is_shard(0):  # A hook has computed it from shards.
         with dist.waiting("the all-gather of the model"):

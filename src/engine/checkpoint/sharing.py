@@ -10,31 +10,32 @@ import torch.distributed as td
 from torch import Tensor
 
 from muster import dist
-from muster.engine.deferred import Deferred, cut, defer, read, source_of
+from muster.engine.lazy.deferred import Deferred, cut, defer, read, source_of
+from muster.engine.parts.layout import Layout
 
 from .streaming import Stored, as_bytes
 
 T = TypeVar("T")
 
 
-def share(state: T, device: torch.device, in_shards: bool) -> T:
+def share(state: T, layout: Layout) -> T:
     """Rank 0's `state`, in which deferred tensors stay so. Every rank must call it.
 
     Reading one is then a broadcast over the device's backend, so all ranks must read the same ones
-    in the same order. With `in_shards`, ranks that all see rank 0's files read those instead.
+    in the same order. In a sharded layout, ranks that all see rank 0's files read those instead.
     """
     if dist.get_world_size() == 1:
         return state
     tensors: list[Tensor] = []
     outline = dist.broadcast_object(_outline(state, tensors) if dist.is_main_process() else None)
-    stored = _open_everywhere(tensors) if in_shards else {}
+    stored = _open_everywhere(tensors) if layout.is_sharded else {}
 
     def tensor_for(description: tuple[int, tuple[int, ...], torch.dtype]) -> Tensor:
         number, shape, dtype = description
         if number in stored:
             return stored[number].tensor()
         original = tensors[number] if tensors else None
-        return defer(partial(_broadcast, original, description, device), shape, dtype)
+        return defer(partial(_broadcast, original, description, layout.device), shape, dtype)
 
     unpickler = pickle.Unpickler(io.BytesIO(outline))
     unpickler.persistent_load = tensor_for  # type: ignore[method-assign]
@@ -68,7 +69,7 @@ def _open_everywhere(tensors: list[Tensor]) -> dict[int, Stored]:
             stored = pickle.loads(packed)
         except OSError:
             failed = True
-    return {} if dist.meet("opening the weights", numbers=[failed])[0] else stored
+    return {} if dist.all_reduce_numbers("opening the weights", numbers=[failed])[0] else stored
 
 
 def _broadcast(
@@ -79,7 +80,7 @@ def _broadcast(
         tensor = torch.empty(shape, dtype=dtype, device=device)
     else:
         tensor = read(original).to(device).resolve_conj().contiguous()
-    dist.meet(f"the broadcast of weights(tensor {number})")
+    dist.all_reduce_numbers(f"the broadcast of weights(tensor {number})")
     if tensor.numel():
         with dist.waiting("the broadcast of weights"):
             td.broadcast(as_bytes(tensor), 0)

@@ -20,7 +20,7 @@ from safetensors import safe_open
 from torch import Tensor
 
 from muster import dist
-from muster.engine.deferred import defer, read
+from muster.engine.lazy.deferred import defer, read
 from muster.errors import InputError
 
 DTYPES = {

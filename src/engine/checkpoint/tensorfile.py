@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import load, save
 from torch import Tensor
 
-from muster.engine.deferred import values_of
+from muster.engine.lazy.deferred import values_of
 from muster.errors import InputError
 
 CONTAINERS = {

@@ -13,8 +13,9 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from muster import dist
-from muster.engine.deferred import cut, defer
 from muster.engine.guards.fingerprints import fingerprints, joint_fingerprints
+from muster.engine.lazy.deferred import cut, defer
+from muster.engine.parts.layout import Layout
 from muster.errors import InputError
 from muster.runs.files import RunError, read_json
 from muster.runs.folder import RunFolder
@@ -50,7 +51,7 @@ class Weights:
                 values.pop(flag, None)
 
 
-def read_weights(path: str | Path, verify: bool, device: torch.device, in_shards: bool) -> Weights:
+def read_weights(path: str | Path, verify: bool, layout: Layout) -> Weights:
     """The weights to evaluate. Every rank must call it, but only rank 0 needs to see the disk.
 
     `verify` compares what a run stored only once with its checkpoint's fingerprints.
@@ -58,15 +59,13 @@ def read_weights(path: str | Path, verify: bool, device: torch.device, in_shards
     path = Path(path).expanduser()
     checkpoint = dist.broadcast_object(_as_checkpoint(path) if dist.is_main_process() else None)
     if checkpoint:
-        _require_whole(checkpoint, checkpoint.joint_damage(in_shards))
-    return _open_together(partial(_open, path, checkpoint), verify, device, in_shards)
+        _require_whole(checkpoint, checkpoint.joint_damage(layout))
+    return _open_together(partial(_open, path, checkpoint), verify, layout)
 
 
-def read_training_weights(
-    checkpoint: Checkpoint, verify: bool, device: torch.device, in_shards: bool
-) -> Weights:
+def read_training_weights(checkpoint: Checkpoint, verify: bool, layout: Layout) -> Weights:
     """The weights from which training goes on. Every rank must call it."""
-    return _open_together(partial(_open_checkpoint, checkpoint), verify, device, in_shards)
+    return _open_together(partial(_open_checkpoint, checkpoint), verify, layout)
 
 
 def read_weights_here(path: Path, verify: bool = True) -> Weights:
@@ -79,17 +78,15 @@ def read_weights_here(path: Path, verify: bool = True) -> Weights:
     return weights
 
 
-def _open_together(
-    open_here: Callable[[], Weights], verify: bool, device: torch.device, in_shards: bool
-) -> Weights:
+def _open_together(open_here: Callable[[], Weights], verify: bool, layout: Layout) -> Weights:
     weights: Any = None
     if dist.is_main_process():
         weights = open_here()
-        if verify and not in_shards:
+        if verify and not layout.is_sharded:
             _verify_frozen(weights, fingerprints)
-    weights = share(weights, device, in_shards)
-    weights.device = device
-    if verify and in_shards:
+    weights = share(weights, layout)
+    weights.device = layout.device
+    if verify and layout.is_sharded:
         _verify_frozen(weights, joint_fingerprints)
     return weights
 
@@ -188,16 +185,16 @@ def _open_checkpoint(checkpoint: Checkpoint) -> Weights:
     """The weights from which training goes on, with those that the run stored only once."""
     parts = "model", "frozen", "fingerprints", "parameters", "attributes", "resized", "loop"
     saved = checkpoint.read(*parts, defer_weights=True)
-    frozen = {name: saved.get("fingerprints", {}).get(name) for name in saved["frozen"]}
+    frozen = {name: saved["fingerprints"].get(name) for name in saved["frozen"]}
     state = saved["model"] | _open_frozen(checkpoint, list(frozen))
     return Weights(
         source=str(checkpoint.path),
         version=_version(checkpoint.path / "manifest.json"),
         entries={"": state},
         task=saved["loop"]["task"],
-        parameters=saved.get("parameters", {}),
-        attributes=saved.get("attributes", {}),
-        resized=saved.get("resized", []),
+        parameters=saved["parameters"],
+        attributes=saved["attributes"],
+        resized=saved["resized"],
         frozen=frozen,
     )
 

@@ -16,9 +16,9 @@ from typing import Any
 from torch import Tensor
 
 from muster import dist
-from muster.engine.batches.transfer import HostCopies
-from muster.engine.config import TrainConfig
 from muster.engine.guards.finite import NotFinite, is_finite
+from muster.engine.parts.layout import Layout, is_shard, local_part
+from muster.engine.reading.transfer import HostCopies
 from muster.runs.files import RunError, replacing, sync, write_json, writing
 from muster.runs.folder import RunFolder
 
@@ -32,10 +32,12 @@ INTERIM = "interim"  # an empty file that marks such a checkpoint
 class Checkpointer:
     """Rank 0 writes. The other ranks add their shards, if they have any."""
 
-    def __init__(self, run: RunFolder, cfg: TrainConfig, saved_step: int) -> None:
+    def __init__(self, run: RunFolder, layout: Layout, keep: int, saved_step: int) -> None:
+        """It keeps the last `keep` checkpoints. That of `saved_step` is on the disk already."""
         self.run = run
-        self.keep = cfg.keep_checkpoints
+        self.keep = keep
         self.saved_step = saved_step
+        self.saved_at = time.monotonic()
         self.first_step = saved_step
         self.interim = False  # of the save that is under way
         # Kept here, since listing the folder for each save would grow with their number.
@@ -43,7 +45,7 @@ class Checkpointer:
         self.interims = {path for path in paths if (path / INTERIM).exists()}
         self.regular = deque(path for path in paths if path not in self.interims)
         self.rank = dist.get_rank()
-        self.shards = dist.get_world_size() if cfg.strategy == "fsdp" else 1
+        self.shards = layout.writers
         self.staged: dict[str, Tensor] = {}
         self.thread = ThreadPoolExecutor(1, "checkpoint")
         self.pending: list[Future[None]] = []
@@ -60,6 +62,7 @@ class Checkpointer:
         """
         self.wait()
         self.saved_step = step
+        self.saved_at = time.monotonic()
         self.interim = interim
         if self.rank >= self.shards:
             return
@@ -68,14 +71,17 @@ class Checkpointer:
         copies = HostCopies()
 
         def stage(key: str, tensor: Any) -> list[Any]:
-            sharded = is_sharded(key, tensor)
+            sharded = _is_split_by_rows(key, tensor)
             if sharded or self.rank == 0:
-                local = tensor.to_local() if sharded else tensor
-                self.staged[key] = copies.start(local, reusable.get(key))
+                self.staged[key] = copies.start(local_part(tensor), reusable.get(key))
             return [key, sharded]
 
         stored = {"shards": self.shards, "state": encode(state, stage)}
         self.pending.append(self.thread.submit(self._write, step, stored, finite, copies))
+
+    def is_overdue(self, minutes: float | None) -> bool:
+        """Whether so many minutes have passed since the last save."""
+        return minutes is not None and time.monotonic() - self.saved_at >= 60 * minutes
 
     def has_written(self, step: int) -> bool:
         """Whether this start has saved that step, and no later one."""
@@ -188,9 +194,14 @@ class Checkpointer:
                 _remove(path)
 
 
-def is_sharded(key: str, tensor: Any) -> bool:
+def require_storable(state: dict[str, Any]) -> None:
+    """Raises if `Checkpointer.save` would."""
+    encode(state, _is_split_by_rows)
+
+
+def _is_split_by_rows(key: str, tensor: Any) -> bool:
     """Whether each rank holds some of the tensor's rows. Raises if it is split in another way."""
-    if not hasattr(tensor, "to_local"):
+    if not is_shard(tensor):
         return False
     if not tensor.placements[0].is_shard(0):
         raise RunError(f"{key} is not split by rows, so FSDP cannot save it. Use ddp.")

@@ -20,12 +20,15 @@ import numpy as np
 import torch
 
 from muster import dist
-from muster.engine.batches.loading import load
-from muster.engine.batches.sampler import Sampler
-from muster.engine.batches.samples import Unreadable, try_samples
-from muster.engine.batches.seeds import seed_all
-from muster.engine.batches.streams import Stream, as_shards, read_shard
+from muster.engine.batches import Batches
 from muster.engine.config import EvalConfig
+from muster.engine.parts.observer import Observer
+from muster.engine.parts.seeds import seed_all
+from muster.engine.reading.loading import load
+from muster.engine.reading.samples import Unreadable, try_samples
+from muster.engine.reading.sources import Draw
+from muster.engine.reading.sources import read as read_draws
+from muster.engine.reading.streams import as_shards, read_shard
 from muster.engine.task import Shards, Task
 from muster.errors import InputError
 
@@ -46,15 +49,15 @@ DIFFERENT_DATA = (
 )
 
 
-def check_training_data(
-    task: Task, data: Any, source: Any, done: int, seed: int, workers: int
-) -> None:
+def check_training_data(batches: Batches, done: int) -> None:
     """Looks at the samples after `done` steps. Every rank must call it."""
-    if shards := as_shards(data):
+    workers = batches.cfg.workers
+    batches.announce(done + 1)
+    if shards := batches.shards:
         several_readers = len(shards.shards) < dist.get_world_size() or workers > 1
-        _check_stream("training set", shards, seed, workers, several_readers)
+        _check_stream("training set", shards, batches.seed, workers, several_readers)
     else:
-        _check_samples("training set", task, partial(_next_samples, source, done), workers)
+        _check_samples("training set", batches.task, partial(_next_samples, batches, done), workers)
 
 
 def check_evaluation_data(task: Task, name: str, data: Any, seed: int, cfg: EvalConfig) -> None:
@@ -67,24 +70,24 @@ def check_evaluation_data(task: Task, name: str, data: Any, seed: int, cfg: Eval
         _check_samples(name, task, partial(_spread_samples, data, seed, cfg.limit), cfg.workers)
 
 
-def data_repeats(source: Sampler | Stream, done: int) -> bool:
+def data_repeats(batches: Batches, done: int) -> bool:
     """Whether the samples after `done` steps are the same each time that they are read."""
-    readings = _read_twice(source, done, MOST_SAMPLES, in_pairs=True)
+    readings = _read_twice(batches, done, MOST_SAMPLES, in_pairs=True)
     return bool(readings[0]) and not _random_fields([readings])
 
 
-class HookGuard:
+class HookGuard(Observer):
     """Refuses a hook that changes the training set: workers never see that, and resumes lose it."""
 
-    def __init__(self, source: Sampler | Stream, done: int, enabled: bool) -> None:
+    def __init__(self, batches: Batches, done: int) -> None:
         # Only in workers does `collate` see a stale task, or can a stream be read on the side.
-        has_workers = source.cfg.workers > 0
-        self.enabled = enabled and (has_workers or isinstance(source, Sampler))
-        self.read = partial(_read_twice, source, done, 2, in_pairs=has_workers)
+        has_workers = batches.cfg.workers > 0
+        self.enabled = has_workers or not batches.shards
+        self.read = partial(_read_twice, batches, done, 2, in_pairs=has_workers)
         self.first = self.read() if self.enabled else ({}, {})
 
-    def check(self, number: int) -> None:
-        """Reads the same samples again, after step `number`. Every rank must call it."""
+    def before_save(self, number: int, state: dict[str, Any]) -> None:
+        """Reads the same samples again."""
         if not self.enabled:
             return
         now = self.read()
@@ -100,18 +103,18 @@ class HookGuard:
 
 
 def _read_twice(
-    source: Sampler | Stream, done: int, samples: int, in_pairs: bool
+    batches: Batches, done: int, samples: int, in_pairs: bool
 ) -> tuple[Reading, Reading]:
     """Both are empty for a stream that can be read only once."""
-    workers = source.cfg.workers
-    if isinstance(source, Sampler):
-        readers = partial(_next_samples, source, done)
-        read = partial(_read_samples, source.task, readers, samples, math.inf, samples, in_pairs)
+    workers = batches.cfg.workers
+    if not batches.shards:
+        readers = partial(_next_samples, batches, done)
+        read = partial(_read_samples, batches.task, readers, samples, math.inf, samples, in_pairs)
         return _as_a_loader_would(read, workers)
-    if _is_one_shot(source.data):
+    if _is_one_shot(batches.shards):
         return {}, {}
-    source.announce(done + 1)
-    records = partial(_read_records, source.data, source.seed, True)
+    batches.announce(done + 1)
+    records = partial(_read_records, batches.shards, batches.seed, True)
     return _as_a_loader_would(records, workers), _as_a_loader_would(records, workers)
 
 
@@ -119,9 +122,14 @@ def _is_one_shot(data: Shards) -> bool:
     return any(isinstance(shard, Iterator) for shard in data.shards[:1])
 
 
-def _next_samples(sampler: Sampler, done: int) -> Iterator[Reader]:
+def _next_samples(batches: Batches, done: int) -> Iterator[Reader]:
+    def read_one(draw: Draw, number: int) -> Any:
+        batches.announce(number)
+        return read_draws([draw])[0]
+
     for step in count(done):
-        yield from sampler.samples_of(step)
+        for draw in batches.draws(step):
+            yield draw.name.label, partial(read_one, draw, step + 1)
 
 
 def _spread_samples(data: Any, seed: int, limit: int | None) -> Iterator[Reader]:

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from muster import dist
-from muster.engine.deferred import Deferred, own_rows, read
+from muster.engine.lazy.deferred import Deferred, own_rows, read
+from muster.engine.parts.layout import is_shard
 
 K = TypeVar("K")
 
@@ -28,7 +29,7 @@ def _chunk_sums(tensor: Any, offset: int = 0) -> Tensor:
 
     `offset` says how many bytes into a larger tensor this one lies. The sums of its parts add up.
     """
-    local = tensor.to_local() if hasattr(tensor, "to_local") else read(tensor)
+    local = tensor.to_local() if is_shard(tensor) else read(tensor)
     if local.layout != torch.strided:
         local = local.to_sparse().coalesce().values()
     octets = local.detach().resolve_conj().contiguous().view(-1).view(torch.uint8)
@@ -67,7 +68,7 @@ def joint_fingerprints(tensors: Mapping[str, Any]) -> dict[str, str]:
     """
     own = {}
     for name, tensor in tensors.items():
-        is_sharded = hasattr(tensor, "to_local")
+        is_sharded = is_shard(tensor)
         if tensor.ndim and tensor.numel() and (is_sharded or isinstance(tensor, Deferred)):
             rows = own_rows(len(tensor))
             part = tensor if is_sharded else read(tensor, rows)

@@ -1,10 +1,9 @@
 """Losses, weights and buffers that are not finite, and an fp16 run that never takes a step."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
+from muster.engine.parts.layout import local_part
 from muster.runs.files import RunError
 from muster.runs.folder import RunFolder
 
@@ -45,11 +44,6 @@ class NotFinite(RunError):
             way_back = f"For a lower optim.lr or a train.clip_grad, use fork={max(earlier)}"
         super().__init__(f"{what}. {advice} {way_back}")
         self.step = step
-
-
-def local_part(tensor: Any) -> Tensor:
-    """This rank's shard of a tensor, or all of one that is not sharded."""
-    return tensor.to_local() if hasattr(tensor, "to_local") else tensor
 
 
 def is_finite(tensor: Tensor) -> bool:

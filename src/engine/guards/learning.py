@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from muster.engine.parts.layout import local_part
+from muster.engine.parts.observer import Observer
 from muster.errors import InputError
-
-from .finite import local_part
 
 MOST_EMPTY_STEPS = 20
 NARROW = {torch.bfloat16: "bf16", torch.float16: "fp16"}
@@ -45,11 +45,11 @@ class TargetGuard:
         return {"empty_steps": self.in_a_row, "most_empty_steps": self.longest}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.in_a_row = state.get("empty_steps", 0)
-        self.longest = state.get("most_empty_steps", 0)
+        self.in_a_row = state["empty_steps"]
+        self.longest = state["most_empty_steps"]
 
 
-class NarrowWeightGuard:
+class NarrowWeightGuard(Observer):
     """Refuses to train 16-bit weights, to which most updates are too small to add anything.
 
     It looks at an optimizer after its first update, when its state shows whether it copes.
@@ -63,7 +63,7 @@ class NarrowWeightGuard:
     def narrow_in(self, optimizer: Optimizer) -> list[Tensor]:
         return [p for group in optimizer.param_groups for p in group["params"] if p in self.names]
 
-    def check(self, optimizers: Iterable[Optimizer]) -> None:
+    def after_update(self, optimizers: Iterable[Optimizer]) -> None:
         """Raises if one of these, which have just made an update, loses it to rounding."""
         for optimizer in optimizers if self.names else ():
             new = [p for p in self.narrow_in(optimizer) if p.requires_grad and p not in self.passed]

@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import Tensor
 
-from muster.engine import private
+from muster.engine.parts import private
 from muster.errors import InputError
 
 # These keep a single number as it is, but for its sign.

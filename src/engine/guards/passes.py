@@ -10,11 +10,12 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from muster import dist
-from muster.engine.batches.sampler import Share
-from muster.engine.model import extra_states
-from muster.engine.module_state import Attributes, Changes, set_attributes
-from muster.engine.parallel.base import Parallel
-from muster.engine.step import Step
+from muster.engine.batches import Batch
+from muster.engine.parallel import Strategy
+from muster.engine.parts.model import extra_states
+from muster.engine.parts.module_state import Attributes, Changes, set_attributes
+from muster.engine.parts.observer import Observer
+from muster.engine.parts.step import Step
 from muster.errors import InputError
 
 from .fingerprints import digests, leaves
@@ -22,20 +23,19 @@ from .fingerprints import digests, leaves
 log = logging.getLogger(__name__)
 
 
-class PassGuard:
-    def __init__(self, parallel: Parallel, repeats_passes: bool) -> None:
+class PassGuard(Observer):
+    def __init__(self, strategy: Strategy, repeats_passes: bool) -> None:
         """`repeats_passes` says that the loss runs some forward passes twice."""
-        self.parallel = parallel
-        self.model = parallel.model
+        self.strategy = strategy
+        self.model = strategy.model
         self.repeats_passes = repeats_passes
         self.warned = False
 
     @contextmanager
-    def watching(self, batch: Share, step: Step) -> Iterator[None]:
-        """A context for a phase's forward and backward passes. Every rank must enter it."""
-        parallel = self.parallel
-        is_short = batch.size < parallel.cfg.batch_size
-        leaves_idle = is_short and not parallel.split(batch.size, parallel.world_size - 1)
+    def around_passes(self, batch: Batch, step: Step) -> Iterator[None]:
+        strategy = self.strategy
+        is_short = batch.size < strategy.cfg.batch_size
+        leaves_idle = is_short and not strategy.split(batch.size, strategy.world_size - 1)
         with ExitStack() as contexts:
             if leaves_idle:
                 contexts.enter_context(self.catching_up(idle=not batch.micro_batches))
@@ -43,15 +43,15 @@ class PassGuard:
                 contexts.enter_context(self.refusing_changes())
             yield
 
-    def passes_matter(self, batch: Share) -> bool:
+    def passes_matter(self, batch: Batch) -> bool:
         several = len(batch.micro_batches) > 1
         if self.repeats_passes:
-            return several or not self.parallel.keeps_graphs
-        return several and (self.parallel.cfg.exact or self.parallel.world_size > 1)
+            return several or not self.strategy.keeps_graphs
+        return several and (self.strategy.cfg.exact or self.strategy.world_size > 1)
 
     def state(self) -> dict[str, Any]:
         """A digest of each parameter, and of each module's extra state."""
-        found = digests(self.parallel.parameters.named)
+        found = digests(self.strategy.parameters.named)
         for name, state in extra_states(self.model).items():
             found[f"the extra state of {name or 'the model'}"] = digests(dict(leaves(state)))
         return found
@@ -70,9 +70,9 @@ class PassGuard:
                 state = self.state()
                 attributes = Attributes(self.model, {})
 
-        self.parallel.before_call = before_call
+        self.strategy.before_call = before_call
         yield
-        self.parallel.before_call = None
+        self.strategy.before_call = None
         if not attributes:
             return
         self.warn_of_attributes(attributes.changes())
@@ -85,7 +85,7 @@ class PassGuard:
 
     def warn_of_attributes(self, changes: Changes) -> None:
         """Only a warning, since a module may count its calls or keep its last output harmlessly."""
-        if self.parallel.cfg.exact:  # Each lane starts from the same attributes.
+        if self.strategy.cfg.exact:  # Each lane starts from the same attributes.
             return
         names = [
             f"{module}.{key}".removeprefix(".")
@@ -112,7 +112,7 @@ class PassGuard:
             changed = {
                 name: before[name] for name, now in self.state().items() if now != before[name]
             }
-            named = self.parallel.parameters.named
+            named = self.strategy.parameters.named
             values = {name: named[name].detach() for name in changed.keys() & named.keys()}
             extra = extra_states(self.model) if changed.keys() - named.keys() else {}
             flags = {name: parameter.requires_grad for name, parameter in named.items()}
@@ -121,10 +121,10 @@ class PassGuard:
         # A rank that had drifted away already is left for the guard on weights to find.
         if not idle or any(before[name] != old for name, old in changed.items()):
             return
-        for name, parameter in self.parallel.parameters.named.items():
+        for name, parameter in self.strategy.parameters.named.items():
             parameter.requires_grad_(flags[name])
             if name in values:
                 parameter.detach().copy_(values[name])
         for name, state in extra.items():
             self.model.get_submodule(name).set_extra_state(state)
-        set_attributes(self.model, new_attributes, self.parallel.device)
+        set_attributes(self.model, new_attributes, self.strategy.device)

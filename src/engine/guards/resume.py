@@ -7,7 +7,7 @@ the step that the run took after saving, or from one that it takes for the purpo
 import logging
 import math
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -16,10 +16,16 @@ import torch
 from torch import Tensor
 
 from muster import dist
+from muster.engine.batches import Batches
+from muster.engine.checkpoint.writing import Checkpointer
 from muster.engine.config import TrainSettings
+from muster.engine.parts.observer import Observer
+from muster.engine.parts.step import Step
 from muster.errors import InputError
 from muster.runs import edits
 from muster.runs.files import RunError, read_json, write_json
+
+from .data import data_repeats
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +38,7 @@ class LostState(InputError):
     """Raised on every rank, before the run has written anything."""
 
 
-class ResumeGuard:
+class ResumeGuard(Observer):
     """Rank 0 keeps the records and compares them."""
 
     def __init__(
@@ -41,9 +47,14 @@ class ResumeGuard:
         device: torch.device,
         length: int | None,
         resumed: Path | None,
+        batches: Batches,
+        checkpointer: Checkpointer,
     ) -> None:
         """`length` is the run's, if a step may depend on it. Every rank must call it."""
         self.checkpoint = resumed
+        self.batches = batches
+        self.checkpointer = checkpointer
+        self.unevaluated = False  # whether the next step comes before an evaluation that is due
         self.precision = settings.train.precision
         self.on_cpu = device.type == "cpu"
         self.conditions: dict[str, Any] = {}
@@ -61,27 +72,27 @@ class ResumeGuard:
                     self.expected = record
         self.awaits_proof: bool = dist.broadcast_object(bool(self.expected))
 
-    def record(
-        self, checkpoint: Path, losses: Mapping[str, Tensor], unevaluated: bool = False
-    ) -> None:
-        """Stores each phase's loss in the step after `checkpoint`. It waits for the device.
+    def after_step(self, step: Step) -> None:
+        """Compares the first step of a resume with its record, or makes one after a save."""
+        if self.awaits_proof:
+            self.prove(step.number, step.losses())
+        elif self.checkpointer.has_written(step.number - 1):
+            self.checkpointer.then(self.record, step.losses(), self.unevaluated)
 
-        `unevaluated` says that the step was taken without the evaluation that was due before it.
-        """
+    def record(self, checkpoint: Path, losses: Mapping[str, Tensor], unevaluated: bool) -> None:
+        """Stores each phase's loss in the step after `checkpoint`. It waits for the device."""
         numbers = {phase: float(loss) for phase, loss in losses.items()}
         if self.conditions and checkpoint.exists() and all(map(math.isfinite, numbers.values())):
             record = {"losses": numbers, "unevaluated": unevaluated, **self.conditions}
             write_json(checkpoint / FILE, record)
 
-    def prove(
-        self, number: int, losses: Mapping[str, Tensor], data_repeats: Callable[[], bool]
-    ) -> None:
+    def prove(self, number: int, losses: Mapping[str, Tensor]) -> None:
         """Raises unless step `number` gave the recorded `losses`. Every rank must call it."""
         self.awaits_proof = False
         difference, excuse = dist.broadcast_object(self.compare(number, losses))
         if not difference:
             return
-        if not excuse and not all(dist.all_gather(data_repeats())):
+        if not excuse and not all(dist.all_gather(data_repeats(self.batches, number - 1))):
             excuse = "The training set gives other samples each time that it is read"
         if not excuse:
             raise LostState(

@@ -11,12 +11,13 @@ import numpy as np
 from torch.utils.data import Subset
 
 from muster import dist
-from muster.engine.batches.contents import inner_datasets
-from muster.engine.batches.seeds import seed_all
-from muster.engine.batches.streams import as_shards, read_shard
-from muster.engine.digests import as_bytes, digest, parts_of
+from muster.engine.parts.seeds import seed_all
+from muster.engine.reading.contents import inner_datasets
+from muster.engine.reading.streams import as_shards, read_shard
 from muster.engine.task import Task
 from muster.errors import InputError
+
+from .digests import as_bytes, digest, parts_of
 
 SECONDS = 0.25  # for the training set, and as many for each evaluation set
 FEWEST_SAMPLES = 32  # if they are slow to read

@@ -6,9 +6,10 @@ import numpy as np
 from torch import Tensor
 
 from muster import dist
-from muster.engine.digests import digest
 from muster.engine.task import Task
 from muster.errors import InputError
+
+from .digests import digest
 
 
 class TallyGuard:

@@ -7,7 +7,11 @@ import torch
 from torch import Tensor
 
 from muster import dist
-from muster.dist.hub import name_ranks
+from muster.dist.monitor.hub import name_ranks
+from muster.engine.checkpoint.model_state import ModelState
+from muster.engine.parts.layout import is_shard
+from muster.engine.parts.loss import Loss
+from muster.engine.parts.observer import Observer
 from muster.errors import InputError
 
 from .fingerprints import digests, leaves
@@ -24,6 +28,18 @@ OPTIMIZER_CAUSE = (
 )
 
 
+class SameStateGuard(Observer):
+    def __init__(self, weights: ModelState, losses: list[Loss]) -> None:
+        self.weights = weights
+        self.losses = losses
+
+    def before_save(self, number: int, state: dict[str, Any]) -> None:
+        require_same_terms({loss.phase.name: loss.terms for loss in self.losses})
+        if self.weights.guards.weights:
+            optimizers = {key: state["optimizers"][key] for key in ("optimizer", "more_optimizers")}
+            require_same_state(self.weights.shared_part(state["weights"]), optimizers)
+
+
 def require_same_state(model_state: dict[str, Any], optimizer_state: dict[str, Any]) -> None:
     """Raises unless the ranks hold the same. Every rank must call it.
 
@@ -35,7 +51,7 @@ def require_same_state(model_state: dict[str, Any], optimizer_state: dict[str, A
     values = {}
     for state, cause in ((model_state, WEIGHT_CAUSE), (optimizer_state, OPTIMIZER_CAUSE)):
         for path, value in leaves(state):
-            if not hasattr(value, "to_local"):  # A shard is each rank's own.
+            if not is_shard(value):  # A shard is each rank's own.
                 values[path] = value
                 causes[path] = cause
     own = digests(values)

@@ -1,0 +1,367 @@
+"""What a strategy is: a way to spread a batch's gradient over the ranks. DDP is the default one.
+
+A new strategy is one subclass of `Strategy`, and a line in `pick_strategy` of train.py.
+"""
+
+import logging
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as td
+from torch import Tensor, nn
+
+from muster import dist
+from muster.dist.torch_private import refusing_collectives
+from muster.errors import InputError
+
+from .batches import Batch, MicroBatch, split_evenly, split_to_fit
+from .config import TrainSettings
+from .parts.buffers import Buffers
+from .parts.layout import local_part
+from .parts.model import Parameters
+from .parts.progress import Stopwatch
+from .parts.step import Step
+from .strategies.buckets import Buckets
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+
+COLLECTIVE_IN_LOSS = (
+    "The task's loss calls a collective of torch.distributed, such as all_reduce, but the ranks "
+    "have different numbers of micro-batches in this batch of {size}, so they would wait for ever. "
+    "Take the call out and return the count with the loss, which Muster sums over the ranks. Or "
+    "give every rank the same share: set train.drop_last=true, and make train.batch_size a "
+    "multiple of the number of ranks times train.micro_batch_size."
+)
+
+
+@dataclass
+class Output:
+    """What a forward pass gives: where its backward pass starts, and numbers to sum over ranks."""
+
+    tensors: list[Tensor]
+    gradients: list[Tensor] | None = None
+    sums: list[Any] = field(default_factory=list)
+
+
+Forward = Callable[[MicroBatch], Output]
+
+
+class Caller(nn.Module):
+    """Calls a task's function as a module, to shard or compile, while the task sees its model."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, function: Callable[..., T], *arguments: Any) -> T:
+        return function(self.model, *arguments)
+
+
+class Strategy:
+    """Splits a batch over the ranks, and computes its gradient."""
+
+    keeps_graphs = False  # whether a forward pass's graph may outlive another's backward pass
+
+    def __init__(
+        self,
+        model: nn.Module,
+        blocks: Callable[[nn.Module], list[nn.Module]],
+        settings: TrainSettings,
+        device: torch.device,
+        watch: Stopwatch,
+    ) -> None:
+        self.model = model
+        self.blocks = blocks
+        self.cfg = settings.train
+        self.guards = settings.guards
+        self.device = device
+        self.watch = watch
+        self.rank, self.world_size = dist.get_dist_info()
+        if self.rank == 0 and self.cfg.batch_size < self.world_size:
+            log.warning(
+                f"train.batch_size counts all ranks, so only {self.cfg.batch_size} have work."
+            )
+        self.caller: Any = Caller(model)
+        self.prepare()
+        if self.cfg.compile:
+            self.caller = torch.compile(self.caller)
+        self.parameters = Parameters(model)
+        self.buffers = Buffers(model, device)
+        self.audited = False  # whether the guards watch this step
+        self.before_call: Callable[[], None] | None = None  # for a guard
+        self.ragged_sizes: dict[int, bool] = {}
+        self.refusal: Exception | None = None  # of any collective that the task calls in this step
+
+    # What a strategy defines
+
+    def prepare(self) -> None:
+        """Puts the model on the device."""
+        raise NotImplementedError
+
+    def begin(self, parameters: list[nn.Parameter]) -> None:
+        """Starts a gradient for `parameters` at zero."""
+        raise NotImplementedError
+
+    def accumulate(
+        self, forward: Forward, batch: Batch, features: Sequence[Tensor] = (), last: bool = True
+    ) -> None:
+        """Adds each micro-batch's gradient. Every rank must call it if `last` or with `features`.
+
+        `features` are tensors that all ranks hold. They get their gradient summed over the ranks.
+        """
+        raise NotImplementedError
+
+    def finish(self) -> Tensor:
+        """Divides the gradient by the global count. Returns that, and the divided sums."""
+        raise NotImplementedError
+
+    def explain(self, error: Exception) -> None:
+        """Raises a plain error in place of `error`, if this strategy is its cause."""
+
+    def model_to_evaluate(self, in_shards: bool) -> AbstractContextManager[tuple[nn.Module, Any]]:
+        """A model of which ranks may make unequal passes, and its `Gatherer` if it needs one."""
+        return nullcontext((self.model, None))
+
+    # What they share
+
+    def forward_backward(
+        self,
+        loss: Callable[[Batch, Step], None],
+        parameters: list[nn.Parameter],
+        batch: Batch,
+        step: Step,
+    ) -> Tensor:
+        """Leaves the global batch's gradient in `.grad`. Every rank must call it.
+
+        Returns the count, the loss and its terms. A parameter that no sample used has no gradient.
+        """
+        for parameter in self.parameters.trained.values():
+            parameter.grad = None
+        self.audited = step.audited
+        self.refusal = self.refusal_of_collectives(batch.size)
+        self.begin(parameters)
+        loss(batch, step)
+        if self.audited and not self.cfg.exact:  # Exact mode compares its lanes.
+            outcomes = [self.buffers.fingerprints()] if batch.micro_batches else []
+            self.buffers.require_same(outcomes)
+        return self.finish()
+
+    def split(self, size: int, rank: int | None = None) -> list[range]:
+        """A rank's micro-batches of a batch of `size`; by default, this rank's."""
+        rank = self.rank if rank is None else rank
+        ranks = self.world_size
+        if size < 2 * ranks <= self.cfg.batch_size:  # BatchNorm fails on one sample: use fewer.
+            ranks = max(size // 2, 1)
+        if rank >= ranks:
+            return []
+        return split_to_fit(split_evenly(range(size), ranks)[rank], self.cfg.micro_batch_size)
+
+    def refusal_of_collectives(self, size: int) -> Exception | None:
+        """The error for a loss that calls a collective, unless it may in a batch of `size`."""
+        return InputError(COLLECTIVE_IN_LOSS.format(size=size)) if self.is_ragged(size) else None
+
+    def is_ragged(self, size: int) -> bool:
+        """Whether some ranks run more forward passes than others on a batch of `size`."""
+        if size not in self.ragged_sizes:
+            passes = {len(self.split(size, rank)) for rank in range(self.world_size)}
+            self.ragged_sizes[size] = len(passes) > 1
+        return self.ragged_sizes[size]
+
+    def visit(self, function: Callable[[MicroBatch], None], batch: Batch) -> None:
+        """Runs forward passes that have no backward pass. Every rank must call it."""
+        for micro_batch in batch.micro_batches:
+            function(micro_batch)
+
+    def call(self, function: Callable[..., T], *arguments: Any) -> T:
+        """Calls `function(model, *arguments)`.
+
+        It finds `.grad` empty, so that its own `backward()` and `zero_grad()`, as in adversarial
+        training, cannot touch what earlier micro-batches have added up.
+        """
+        if self.before_call:
+            self.before_call()
+        trained = self.parameters.trained
+        gradients = [parameter.grad for parameter in trained.values()]
+        for parameter in trained.values():
+            parameter.grad = None
+        with refusing_collectives(self.refusal) if self.refusal else nullcontext():
+            returned = self.caller(function, *arguments)
+        dist.advance()
+        for (name, parameter), gradient in zip(trained.items(), gradients, strict=True):
+            if parameter.grad is not None and local_part(parameter.grad).any():
+                raise InputError(
+                    f"The task's loss left a gradient on {name}, from a backward() of its own. Add "
+                    "that term to the loss that it returns, or call model.zero_grad() after it."
+                )
+            parameter.grad = gradient
+        if thawed := self.parameters.thawed():
+            raise InputError(
+                f"{thawed[0]} was thawed in a forward pass, where the ranks cannot agree on it. "
+                "Call requires_grad_(True) in the task's before_step(model, step) instead."
+            )
+        return returned
+
+    def any_rank(self, flag: bool) -> bool:
+        """Whether `flag` is true anywhere. Every rank must call it."""
+        return bool(dist.all_reduce_numbers("any_rank", numbers=[flag])[0])
+
+    def all_reduce_features(self, features: Sequence[Tensor]) -> None:
+        """Sums their gradients over the ranks. Every rank must call it."""
+        if self.world_size == 1 or not features:
+            return
+        used_here = [feature.grad is not None for feature in features]
+        gradients = [torch.zeros_like(f) if f.grad is None else f.grad for f in features]
+        flags = [gradients[0].new_full((1,), flag) for flag in used_here]
+        flat = torch.cat([*(gradient.flatten() for gradient in gradients), *flags])
+        with dist.waiting("the all-reduce of features", counted=True):
+            td.all_reduce(flat)
+        *pieces, counts = flat.split([*(f.numel() for f in features), len(features)])
+        # A feature that no rank's loss used must keep no gradient, as on one rank.
+        if counts.is_cpu:
+            used = used_here if all(used_here) else counts.real.tolist()
+        else:  # An accelerator's counts would have to be waited for.
+            used = dist.all_reduce_numbers("the all-reduce of features", numbers=used_here)
+        for feature, piece, is_used in zip(features, pieces, used, strict=True):
+            if is_used:
+                feature.grad = piece.view_as(feature).to(feature.dtype)
+
+
+def add_sums(totals: Sequence[Tensor], sums: list[Any]) -> None:
+    """Adds a micro-batch's count, loss and terms to the step's, without a wait for the device."""
+    for total, value in zip(totals, sums, strict=False):
+        total.add_(value.detach().sum() if isinstance(value, Tensor) else value)
+
+
+def divisor(count: Tensor) -> Tensor:
+    """The global count; 1 if the task gave none, or the batch had nothing to learn from."""
+    return count.masked_fill(count.logical_not(), 1)
+
+
+class DataParallel(Strategy):
+    """Every rank has the whole model, and gradients are all-reduced in buckets.
+
+    This is the scheme of torch's DistributedDataParallel. That wrapper is not used because here the
+    loss's count must travel with the gradient, and a rank may have no micro-batch in a ragged step.
+    """
+
+    keeps_graphs = True
+
+    def prepare(self) -> None:
+        self.model.to(self.device)
+        self.buckets_by_phase: dict[tuple[int, ...], Buckets] = {}
+        self.hooked: set[Tensor] = set()
+        self.used: set[Tensor] = set()  # what got a gradient on this rank
+        self.in_backward = False
+        self.overlap: Overlap | None = None  # only in a step's last backward pass
+
+    def begin(self, parameters: list[nn.Parameter]) -> None:
+        key = tuple(map(id, parameters))
+        if key not in self.buckets_by_phase:
+            # A phase that has gained parameters needs its old buckets no more.
+            known = self.buckets_by_phase.items()
+            self.buckets_by_phase = {old: kept for old, kept in known if not set(old) < set(key)}
+            # The backward pass reaches the last parameters first.
+            self.buckets_by_phase[key] = Buckets(parameters[::-1], self.device)
+            for parameter in set(parameters) - self.hooked:
+                self.notice_gradients(parameter)
+                self.hooked.add(parameter)
+        self.buckets = self.buckets_by_phase[key]
+        self.buckets.zero()
+        self.buckets.attach()
+        self.used.clear()
+        self.has_bystanders = len(parameters) < len(self.parameters.trained)
+
+    def notice_gradients(self, tensor: Tensor) -> None:
+        """Has `on_gradient` called whenever the tensor gets one, even if it is frozen for now."""
+        requires_grad = tensor.requires_grad
+        tensor.requires_grad_().register_post_accumulate_grad_hook(self.on_gradient)
+        tensor.requires_grad_(requires_grad)
+
+    def on_gradient(self, tensor: Tensor) -> None:
+        if not self.in_backward:  # It comes from a backward() inside the task's loss.
+            return
+        self.used.add(tensor)
+        if self.overlap:
+            self.overlap.on_gradient(tensor)
+
+    def accumulate(
+        self, forward: Forward, batch: Batch, features: Sequence[Tensor] = (), last: bool = True
+    ) -> None:
+        overlap = Overlap(self.buckets)
+        for micro_batch in batch.micro_batches:
+            if last and micro_batch is batch.micro_batches[-1] and self.world_size > 1:
+                self.overlap = overlap
+            self.forward_and_backward(forward, micro_batch, self.buckets)
+        self.overlap = None
+        self.all_reduce_features(features)
+        if not last:
+            return
+        self.buckets.mark_used(self.used)
+        self.watch.lap("compute")
+        if self.world_size > 1:
+            with dist.waiting("the all-reduce of gradients", counted=True):
+                overlap.finish()
+
+    def forward_and_backward(
+        self, forward: Forward, micro_batch: MicroBatch, buckets: Buckets
+    ) -> None:
+        output = forward(micro_batch)
+        add_sums(buckets.each_sum, output.sums)
+        inputs = None
+        if self.has_bystanders:  # Another phase's parameters take no gradient.
+            inputs = [tensor for tensor in buckets.tensors if tensor.requires_grad]
+        if output.tensors and inputs != []:
+            self.in_backward = True
+            torch.autograd.backward(output.tensors, output.gradients, inputs=inputs)
+            self.in_backward = False
+
+    def finish(self) -> Tensor:
+        self.buffers.broadcast()
+        self.watch.lap("wait")
+        self.buckets.drop_unused(self.used)
+        sums = self.buckets.sums.clone()
+        count = divisor(sums[0])
+        for flat in self.buckets.flats:
+            flat.div_(count)
+        sums[1:] = self.buckets.sums[1:]
+        return sums
+
+
+class Overlap:
+    """All-reduces each bucket as soon as it is full, while the backward pass goes on.
+
+    All ranks send the buckets in one order. The last waits for the end, as it carries the sums.
+    """
+
+    def __init__(self, buckets: Buckets) -> None:
+        self.flats = buckets.flats
+        self.bucket_of = dict(zip(buckets.tensors, buckets.bucket_of, strict=True))
+        self.awaited: list[set[Tensor]] = [set() for _ in self.flats]
+        for tensor, bucket in self.bucket_of.items():
+            self.awaited[bucket].add(tensor)
+        self.transfers: list[Any] = []
+
+    def on_gradient(self, tensor: Tensor) -> None:
+        bucket = self.bucket_of[tensor]
+        if bucket < len(self.transfers):
+            raise InputError(
+                "A parameter got a second gradient in one backward pass. Pass "
+                "use_reentrant=False to activation checkpointing."
+            )
+        self.awaited[bucket].discard(tensor)
+        while len(self.transfers) < len(self.flats) - 1 and not self.awaited[len(self.transfers)]:
+            self.send_next()
+
+    def send_next(self) -> None:
+        self.transfers.append(td.all_reduce(self.flats[len(self.transfers)], async_op=True))
+
+    def finish(self) -> None:
+        """Sends the rest, and waits for all. Every rank must call it."""
+        while len(self.transfers) < len(self.flats):
+            self.send_next()
+        for transfer in self.transfers:
+            transfer.wait()

@@ -1,0 +1,107 @@
+"""Forward passes through a task's loss, one micro-batch at a time."""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from muster.engine.batches import Batch, MicroBatch
+from muster.engine.guards.means import require_sum
+from muster.engine.parallel import Output, Strategy
+from muster.engine.reading.transfer import to_device
+from muster.engine.strategies.buckets import MOST_TERMS
+from muster.engine.task import Phase
+from muster.errors import InputError
+
+from .precision import LossScaler, autocast
+from .seeds import seed_all
+from .step import Step
+
+
+class Loss:
+    """A phase's loss, for a task whose samples do not depend on each other."""
+
+    def __init__(
+        self, phase: Phase, strategy: Strategy, scaler: LossScaler, seed: int, alone: bool = True
+    ) -> None:
+        """`alone` says that it is the task's only phase."""
+        self.phase = phase
+        self.strategy = strategy
+        self.scale: Callable[[Tensor], Tensor] = scaler.scale
+        self.seed = seed
+        self.alone = alone
+        self.shares_batch = not alone  # whether later forward passes need the batch unchanged
+        self.terms: list[str] | None = None  # the names of further sums; None before any pass
+        self.counts: bool | None = None
+
+    def __call__(self, batch: Batch, step: Step) -> None:
+        """Runs the forward and backward passes of this rank's micro-batches."""
+        self.strategy.accumulate(partial(self.forward, step), batch)
+
+    def is_first_run(self, step: Step) -> bool:
+        """Whether no earlier step of the run has had this phase."""
+        return step.number == self.phase.every
+
+    def seed_name(self, purpose: str) -> str:
+        """Each of several phases draws its own random numbers."""
+        return purpose if self.alone else f"{purpose} of {self.phase.name}"
+
+    def forward(self, step: Step, micro_batch: MicroBatch, *features: Any) -> Output:
+        """One forward pass through the task's loss."""
+        returned = self.call(
+            self.phase.loss, self.seed_name("forward"), step, micro_batch, *features
+        )
+        total, count, terms = self.checked(returned)
+        if micro_batch.filler:
+            return Output([self.scale(total * 0)])
+        if step.audited or self.is_first_run(step):
+            samples = len(micro_batch.rows)
+            require_sum(total, returned[1], samples, is_whole_batch=samples == step.samples)
+        sums = [count, total, *(terms[name] for name in sorted(terms))]
+        return Output([self.scale(total)], sums=sums)
+
+    def call(
+        self,
+        function: Callable[..., Any],
+        seed_name: str,
+        step: Step,
+        micro_batch: MicroBatch,
+        *more: Any,
+    ) -> Any:
+        """Calls `function(model, batch, *more)`, seeded by the batch's place in the step."""
+        device = self.strategy.device
+        seed_all(self.seed, seed_name, step.number - 1, micro_batch.rows.start, device=device)
+        batch = to_device(micro_batch.data, device, copy=self.shares_batch)
+        cfg = self.strategy.cfg
+        # A compiled graph would hide a mean. Exact mode's bits are those of the compiled one.
+        is_eager = cfg.compile and not cfg.exact and self.is_first_run(step)
+        stance = torch.compiler.set_stance("force_eager") if is_eager else nullcontext()
+        with stance, autocast(cfg.precision, device):
+            return self.strategy.call(function, batch, *more)
+
+    def checked(self, returned: Any) -> tuple[Tensor, Any, dict[str, Any]]:
+        """The summed loss, its count and its further terms."""
+        if not isinstance(returned, tuple) or len(returned) not in (2, 3):
+            raise InputError("The task's loss() must return (the summed loss, its count).")
+        total, count, terms = returned if len(returned) == 3 else (*returned, {})
+        if not isinstance(total, Tensor) or total.numel() != 1:
+            raise InputError("The task's loss() must sum its loss into a tensor of one number.")
+        if self.terms is None:
+            self.terms = sorted(terms)
+            self.counts = count is not None
+        if self.terms != sorted(terms) or len(terms) > MOST_TERMS:
+            raise InputError(
+                f"The task's loss() named the terms {self.terms}, and now {sorted(terms)}. "
+                f"Name the same ones each time, and at most {MOST_TERMS}."
+            )
+        if self.counts != (count is not None):
+            raise InputError("The task's loss() must give a count each time, or None each time.")
+        if isinstance(count, Tensor) and count.requires_grad:
+            raise InputError(
+                "The count that the task's loss() returns has a gradient, which would be lost. "
+                "Detach it, or divide by it yourself and return None for the count."
+            )
+        return total, 0 if count is None else count, terms
