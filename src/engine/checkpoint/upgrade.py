@@ -2,7 +2,7 @@
 
 from typing import Any
 
-LOOP = {
+LOOP: dict[str, Any] = {
     "keyed_order": False,  # Every dataset was shuffled in a table, whatever its size.
     "frozen_groups_last": True,  # An optimizer's groups with nothing to train came last.
     "built_options": None,
@@ -17,7 +17,7 @@ LOOP = {
     "bad_steps": 0,
     "grad_norms": [],
 }
-TOP = {
+TOP: dict[str, Any] = {
     "fingerprints": {},
     "parameters": {},
     "attributes": {},

@@ -40,7 +40,7 @@ class Blame:
         return self.batches.draws(0 if self.batches.cfg.overfit else number - 1)
 
     def explain(self, error: BadStep) -> NotFinite:
-        """The error to end the run with. Every rank must call it, and the model is spoilt afterwards."""
+        """The error to end the run with. Every rank must call it, and it spoils the model."""
         draws = self.draws(error.step)
         if not draws:  # A stream cannot go back to its records.
             names = [
@@ -69,7 +69,7 @@ class Blame:
         return f"{skipping} With debug=anomaly instead, the operation at fault is named."
 
     def narrow_down(self, error: BadStep) -> list[Draw]:
-        """The samples that are bad by themselves. If they are the step before's, `error` is mended."""
+        """The samples that are bad by themselves. If of the step before, `error` then says so."""
         if error.is_spike:
             return []
         had_bad_weights = self.replace_bad_weights()
@@ -103,7 +103,7 @@ class Blame:
         return self.strategy.any_rank(found)
 
     def bad_by_themselves(self, draws: list[Draw], step: Step) -> list[Draw]:
-        """Tries each sample alone. Under FSDP all ranks must make the same number of forward passes."""
+        """Tries each sample alone. Under FSDP all ranks must make equally many forward passes."""
         rank, world_size = dist.get_dist_info()
         shares = split_evenly(range(len(draws)), world_size)
         unreadable = [row for row in shares[rank] if isinstance(read([draws[row]])[0], Unreadable)]
