@@ -1,6 +1,6 @@
-"""Register OmegaConf resolvers here, or in a resolvers.py in the folder of --config-dir.
+"""Register OmegaConf resolvers here, or in a resolvers.py in mine/ or in --config-dir's folder.
 
-Both run before the config is read, which is long before a task's module is imported. For example:
+These run before the config is read, which is long before a task's module is imported. For example:
 
     OmegaConf.register_new_resolver("times", lambda a, b: a * b)    # ${times:${seed},2}
 """

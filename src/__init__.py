@@ -8,6 +8,4 @@ def __getattr__(name: str) -> Any:
     """Imports on first use, so that `import muster` needs neither Hydra nor torch."""
     if name == "load":
         return import_module("muster.app.loading").load
-    if name == "config":  # A copy of conf/base.yaml may have a _target_ in it.
-        return import_module("muster.app.config")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -10,6 +10,7 @@ from muster.dist.identity import find_launcher
 from muster.errors import InputError
 
 TOOLS = {
+    "new": "app.new",
     "check": "check.command",
     "status": "view.status",
     "report": "view.report",
@@ -20,6 +21,7 @@ PROGRAMS = ("train.py", "evaluate.py", "muster")
 USAGE = """\
 usage: muster COMMAND ...
 
+  new NAME               write a small task into mine/, to make your own
   train [overrides]      train a task; the same as train.py
   evaluate [overrides]   evaluate weights or score predictions; the same as evaluate.py
   check [overrides]      try the promises on a task, for a few steps

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import yaml
 
+from muster.app.new import fill_in
 from muster.runs.folder import flatten
 from support import ROOT, Process, need, result
 
@@ -39,11 +40,19 @@ def test_the_readme_lists_every_page():
     assert [page.name for page in ROOT.glob("docs/*.md") if f"docs/{page.name}" not in readme] == []
 
 
-def test_the_readme_and_the_tutorial_show_the_example():
-    example = (ROOT / "examples" / "circle.py").read_text()
-    assert example.endswith(blocks("README.md", "python")[0])
-    assert example.endswith(blocks(TUTORIAL, "python")[1])
-    assert blocks(TUTORIAL, "yaml") == [(ROOT / "examples" / "task" / "circle.yaml").read_text()]
+def test_the_readme_shows_the_example():
+    assert (ROOT / "examples" / "circle.py").read_text().endswith(blocks("README.md", "python")[0])
+
+
+def test_the_tutorial_shows_what_muster_new_writes():
+    assert blocks(TUTORIAL, "python")[0] in fill_in("new_task.py.in", "circle")
+
+
+def test_the_code_names_only_pages_that_exist():
+    patterns = "src/**/*.py", "conf/**/*.yaml", "tools/*.py", "examples/*.py", "Makefile"
+    texts = [file.read_text() for pattern in patterns for file in ROOT.glob(pattern)]
+    named = set(re.findall(r"docs/[\w-]+\.md", " ".join(texts)))
+    assert named and not [name for name in named if not (ROOT / name).exists()]
 
 
 def test_every_config_key_is_explained():
@@ -87,7 +96,7 @@ def shell(tmp_path):
 @pytest.mark.xdist_group("slurm")
 @pytest.mark.parametrize(
     "page",
-    ["README.md", *(f"docs/{name}.md" for name in ("config", "launchers", "slurm", "sweeps"))],
+    ["README.md", *(f"docs/{name}.md" for name in ("config", "launching", "sweeps"))],
 )
 def test_commands(shell, page, request):
     lines = commands(page)
@@ -103,13 +112,7 @@ def test_commands(shell, page, request):
 @pytest.mark.slow
 @pytest.mark.xdist_group("slurm")
 def test_the_tutorial(tmp_path, shell, cluster):
-    script, task = blocks(TUTORIAL, "python")
-    (tmp_path / "mine" / "task").mkdir(parents=True)
-    (tmp_path / "plain.py").write_text(script)
-    (tmp_path / "mine" / "circle.py").write_text(task)
-    (tmp_path / "mine" / "task" / "circle.yaml").write_text(blocks(TUTORIAL, "yaml")[0])
     printed = [shell(command).ok().stdout for command in commands(TUTORIAL)]
-    assert float(printed[0].removeprefix("accuracy")) > 0.9
     assert "Training 162 parameters for 96 steps" in printed[1]
 
     outputs = tmp_path / "outputs"
@@ -121,3 +124,13 @@ def test_the_tutorial(tmp_path, shell, cluster):
     assert [bool(start["slurm_job"]) for (start,) in starts] == 6 * [False] + 2 * [True]
     assert "Best setting: optim.lr=0.01" in "".join(printed)
     assert (outputs / "seeds" / "report.html").exists()
+
+
+@pytest.mark.slow
+def test_a_task_may_move_into_the_package(tmp_path, shell):
+    shell("muster new cats").ok()
+    (tmp_path / "mine" / "cats.py").rename(tmp_path / "src" / "tasks" / "cats.py")
+    config = (tmp_path / "mine" / "task" / "cats.yaml").rename(tmp_path / "conf/task/cats.yaml")
+    config.write_text(config.read_text().replace("_target_: ", "_target_: muster.tasks."))
+    shell("python train.py task=cats hydra.run.dir=run").ok()
+    assert result(tmp_path / "run")["metrics"]["accuracy"] > 0.9

@@ -58,7 +58,16 @@ def test_installed(tmp_path, source, way):
     def muster(*arguments):
         return Process(env / "bin" / "muster", *arguments, cwd=work, env={"PYTHONPATH": ""}).ok()
 
-    muster("train", "-m", "dist=local", "train.max_steps=5", "seed=0,1", "hydra.sweep.dir=sweep")
+    muster("new", "cats")
+    muster(
+        "train",
+        "-m",
+        "task=cats",
+        "dist=local",
+        "train.max_steps=5",
+        "seed=0,1",
+        "hydra.sweep.dir=sweep",
+    )
     muster("evaluate", "checkpoint=sweep/1", "hydra.run.dir=eval")
     assert result(work / "eval")["metrics"] == result(work / "sweep" / "1")["metrics"]
     assert "2 completed" in muster("status", "sweep").stdout

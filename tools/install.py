@@ -97,7 +97,7 @@ def pip_install(*arguments: str) -> None:
     command = [str(PYTHON), "-m", "pip", "install", "--constraint", "constraints.txt", *arguments]
     if subprocess.call(command) != 0:
         stop(
-            "pip failed, as it says above. Mend that and make again. It needs the internet, 10 GB "
+            "pip failed, as it says above. Fix that and make again. It needs the internet, 10 GB "
             f"of disk, and Python {TESTED[-1]} to {TESTED[0]}; docs/install.md has other ways."
         )
 

@@ -18,7 +18,7 @@ from omegaconf import DictConfig, OmegaConf, open_dict, read_write
 from omegaconf.errors import OmegaConfBaseException
 
 import muster.conf.resolvers  # noqa: F401  It registers ${run_name:}.
-from muster.app import sources
+from muster.app import mine, sources
 from muster.dist.identity import find_launcher
 from muster.engine import InputError
 from muster.engine.config import EvalSettings, TrainSettings
@@ -104,7 +104,7 @@ def explain(error: OmegaConfBaseException, prefix: str = "") -> str:
     cause = str(error).partition("\n")[0]
     if "Unsupported interpolation type" in cause:
         return (
-            f"{key}: {cause.rstrip('.')}. Register the resolver in conf/resolvers.py, or in a "
+            f"{key}: {cause.rstrip('.')}. Register the resolver in mine/resolvers.py, or in a "
             "resolvers.py in the folder of --config-dir. A task's module is imported too late."
         )
     if isinstance(error, KeyError | AttributeError) and " not in " in cause:
@@ -212,7 +212,7 @@ def check(command: str, config: dict[str, Any]) -> None:
 
 def module_folders(hydra: DictConfig, source: RunFolder | None) -> list[str]:
     """Where a `_target_` may lie without being installed."""
-    folders = [one.path for one in hydra.runtime.config_sources if one.provider == "command-line"]
+    folders = [one.path for one in hydra.runtime.config_sources if one.provider == mine.PROVIDER]
     folders += [str(provenance.project()), os.getcwd()]
     for start in provenance.starts(source.path)[-1:] if source else []:
         folders += start.get("paths", [])

@@ -7,7 +7,6 @@ import sys
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 import hydra
@@ -21,6 +20,7 @@ from omegaconf.errors import OmegaConfBaseException
 from hydra_plugins.muster_launcher import MusterLauncher
 from muster.app import config, globs, sources
 from muster.app.hydra_private import parse_command_line
+from muster.app.mine import use_own_folders
 from muster.app.multirun import Multirun
 from muster.dist import DistError
 from muster.errors import InputError
@@ -60,8 +60,9 @@ class Experiment:
     def read_command_line(self) -> None:
         """Does what must come before Hydra reads `sys.argv`."""
         args = parse_command_line()
-        if args.config_dir and (resolvers := Path(args.config_dir, "resolvers.py")).is_file():
-            runpy.run_path(str(resolvers))
+        for folder in reversed(use_own_folders(args.config_dir)):
+            if (resolvers := folder / "resolvers.py").is_file():
+                runpy.run_path(str(resolvers))
         expanded = {line: globs.expand(line) for line in args.overrides}
         if any(line != choices for line, choices in expanded.items()):
             words = [expanded.get(word, word) for word in sys.argv[1:]]

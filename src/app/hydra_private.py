@@ -1,4 +1,4 @@
-"""Every private name of Hydra's that Muster uses. tests/launch/test_private.py tries each."""
+"""Every private name of Hydra's that Muster uses. tests/app/test_private.py tries each."""
 
 from argparse import ArgumentParser, Namespace
 

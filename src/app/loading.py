@@ -18,6 +18,7 @@ from torch import nn
 import hydra_plugins.muster_launcher  # noqa: F401  Hydra misses it in an editable install.
 from muster.app import config as configs
 from muster.app.makers import Config, Maker, build_task
+from muster.app.mine import use_own_folders
 from muster.engine.checkpoint.loading import load_weights
 from muster.engine.checkpoint.weights import Weights, read_weights_here
 from muster.engine.lazy.building import construct, materialize
@@ -62,7 +63,8 @@ def _compose(path: str | os.PathLike[str], overrides: Sequence[str]) -> Config:
     run = configs.source_run("evaluate", {"checkpoint": str(path)})
     starts = provenance.starts(run.path)[-1:] if run else []
     folders = [folder for start in starts for folder in start.get("paths", [])]
-    sys.path += [folder for folder in [*folders, os.getcwd()] if folder not in sys.path]
+    folders += [*map(str, use_own_folders()), os.getcwd()]
+    sys.path += [folder for folder in dict.fromkeys(folders) if folder not in sys.path]
     running = copy.copy(GlobalHydra.instance())  # A task may call this, to load its teacher.
     GlobalHydra.instance().clear()
     try:

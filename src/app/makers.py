@@ -51,7 +51,7 @@ def find(group: str, node: Config) -> Any:
             raise error.__cause__ from None
     raise InputError(
         f"Cannot find {name}, the _target_ of {group}. Check its spelling. Its module must be "
-        "installed, or lie in the working folder or in that of --config-dir."
+        "installed, or lie in mine/, in the working folder or in that of --config-dir."
     )
 
 

@@ -4,13 +4,16 @@ import difflib
 import functools
 import re
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from hydra.core.global_hydra import GlobalHydra
+from hydra.plugins.config_source import ConfigSource
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
 from muster.app.hydra_private import config_source
+from muster.app.mine import MINE
 from muster.errors import InputError
 from muster.launch.job import warn_once
 from muster.runs.folder import flatten
@@ -56,7 +59,9 @@ def _read_files(
         name = str(entry.config_path)
         if name.startswith("hydra/"):
             continue
-        holder = next(one for one in sources if one.available() and one.is_config(name))
+        holder, *hidden = (one for one in sources if one.available() and one.is_config(name))
+        if holder.provider == "main" and "/" in name:
+            _require_none_hidden(name, hidden)
         loaded = holder.load_config(name)
         content: Any = OmegaConf.to_container(loaded.config)
         if isinstance(content, dict):
@@ -65,6 +70,15 @@ def _read_files(
         has_header = loaded.header.get("package") is not None
         files.append(ConfigFile(name, entry.package or "", has_header, values))
     return files
+
+
+def _require_none_hidden(name: str, hidden: list[ConfigSource]) -> None:
+    """Raises if Hydra has taken a file of Muster's, and mine/ has one of that name too."""
+    if any(Path(source.path) == MINE.absolute() for source in hidden):
+        raise InputError(
+            f"{MINE / name}.yaml has the name of a file in Muster's conf/, which hides it. Rename "
+            "yours, and choose it by its new name."
+        )
 
 
 def no_header(name: str) -> str:

@@ -181,7 +181,7 @@ class Checks:
 
         difference = beyond_rounding(main, self.first)
         if difference and self.has_failed(SPLIT) and self.verdicts[SPLIT].remedy:
-            remedy = "Ranks split the batch as micro-batches do, so mend that first."
+            remedy = "Ranks split the batch as micro-batches do, so fix that first."
             return Verdict("FAILED", str(difference), remedy)
         if difference:  # Dropout and BatchNorm follow the split, so one rank must split alike.
             trial = replace(self.trial("alike", guards={"passes": False}), as_two_ranks=True)

@@ -16,9 +16,9 @@ from muster import dist
 from muster.engine import Metrics, Prediction, Step, Task
 from muster.engine.batches import Batch
 from muster.engine.guards.digests import digest
-from muster.engine.guards.fingerprints import leaves
 from muster.engine.parallel import Strategy
 from muster.engine.parts.layout import is_shard
+from muster.engine.parts.nested import leaves
 from muster.engine.parts.observer import Observer
 from muster.engine.strategies.exact import Exact
 
@@ -93,7 +93,7 @@ def _plain_values(value: Any) -> list[Any]:
 class Lanes(Exact):
     """One rank that does the work of several: each lane starts from the same buffers.
 
-    By default the lanes are the shares of two ranks, so dropout and BatchNorm act as on those.
+    By default the lanes are the parts of two ranks, so dropout and BatchNorm act as on those.
     """
 
     parts: list[range] | None = None  # to give each of these a lane instead
@@ -117,8 +117,8 @@ class Lanes(Exact):
             return [[part] for part in self.parts]
         two = copy.copy(self)
         two.world_size = 2
-        shares = [super(Exact, two).split(size, rank) for rank in range(2)]
-        return [share for share in shares if share]
+        parts = [super(Exact, two).split(size, rank) for rank in range(2)]
+        return [part for part in parts if part]
 
 
 class Recorder(Observer):

@@ -10,15 +10,15 @@ import hashlib
 import json
 import logging
 import os
-import secrets
-import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 from tqdm import tqdm
+
+from muster.disk import Heartbeat, Listener, drafting
 
 from .files import DataError
 
@@ -30,7 +30,7 @@ STALE_SECONDS = 30.0  # A claim that has not been renewed for so long belongs to
 
 Summary = dict[str, Any]
 
-_renewals: dict[str, tuple[int, float]] = {}  # each claim's latest, and when it was first seen
+_listener = Listener()
 
 # The engine replaces these two, so that no rank times out and only one draws a bar.
 long_work: Callable[[str], AbstractContextManager[Any]] = nullcontext
@@ -119,9 +119,9 @@ def _try_to_write(entry: Entry) -> bool:
             if not _take(claim):
                 return False
             if _read_summary(entry.path) is None:
-                with _renewing(claim):
-                    _write(entry, drafts / f"{entry.path.name}.{secrets.token_hex(8)}")
-        for leftover in drafts.glob(f"{entry.path.name}.*"):  # also those of killed processes
+                with closing(Heartbeat(Path(claim.name), STALE_SECONDS / 10)):
+                    _write(entry, drafts)
+        for leftover in drafts.glob(f"*{entry.path.name}.*"):  # also those of killed processes
             leftover.unlink(missing_ok=True)
     except OSError as error:
         if _read_summary(entry.path) is None:  # Otherwise a quicker writer removed this draft.
@@ -137,46 +137,13 @@ def _take(claim: BinaryIO) -> bool:
     try:
         fcntl.flock(claim, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
-        return _is_stale(claim)
+        return (_listener.silence(Path(claim.name)) or 0) > STALE_SECONDS
     except OSError:
         pass  # Some network disks have no locks.
     return True
 
 
-def _is_stale(claim: BinaryIO) -> bool:
-    """Only a change of the file's time counts, since the disk's clock may be far from this one."""
-    renewal = os.fstat(claim.fileno()).st_mtime_ns
-    if claim.name not in _renewals or _renewals[claim.name][0] != renewal:
-        _renewals[claim.name] = renewal, time.monotonic()
-    return time.monotonic() - _renewals[claim.name][1] > STALE_SECONDS
-
-
-@contextmanager
-def _renewing(claim: BinaryIO) -> Iterator[None]:
-    finished = threading.Event()
-
-    def renew() -> None:
-        with suppress(OSError):
-            os.utime(claim.fileno())
-            while not finished.wait(STALE_SECONDS / 10):
-                os.utime(claim.fileno())
-
-    thread = threading.Thread(target=renew, name="cache claim", daemon=True)
-    thread.start()
-    try:
-        yield
-    finally:
-        finished.set()
-        thread.join()
-
-
-def _write(entry: Entry, draft: Path) -> None:
-    try:
-        with draft.open("wb") as file:
-            summary = entry.write(file)
-            file.write(json.dumps(summary).encode() + file.tell().to_bytes(8))
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(entry.path)
-    finally:
-        draft.unlink(missing_ok=True)
+def _write(entry: Entry, drafts: Path) -> None:
+    with drafting(entry.path, drafts) as draft, draft.open("wb") as file:
+        summary = entry.write(file)
+        file.write(json.dumps(summary).encode() + file.tell().to_bytes(8))

@@ -80,7 +80,7 @@ def _text_chunks(file: File, encoding: str, longest: int = PIECE_LENGTH) -> Iter
             text = io.TextIOWrapper(stream, encoding)
             while chunk := text.read(PIECE_LENGTH) + text.readline(longest):
                 if "\0" in chunk:
-                    raise UnicodeError("it holds zero bytes, as UTF-16 does")
+                    raise UnicodeError("it holds zero bytes")
                 yield chunk
         except UnicodeDecodeError as error:
             position = stream.tell() - len(error.object) + error.start

@@ -48,15 +48,14 @@ def parse_line(line: bytes) -> Any:
     try:
         return json.loads(line.removeprefix(BOM_UTF8).decode())
     except (ValueError, RecursionError) as error:
-        if b"\0" in line[:8]:
-            cause = "holds zero bytes, as UTF-16 does. Save the file as UTF-8."
-        elif isinstance(error, UnicodeDecodeError):
+        if isinstance(error, UnicodeDecodeError):
             cause = f"is not UTF-8 ({error}). Save the file as UTF-8."
         else:
             fault = getattr(error, "msg", error)
             cause = (
-                f"is not valid JSON ({fault}: column {getattr(error, 'colno', 1)}). Mend or remove "
-                "it: JSON Lines have one whole value a line, without comments or trailing commas."
+                f"is not valid JSON ({fault}: column {getattr(error, 'colno', 1)}). Fix or remove "
+                "it: JSON Lines have one whole value a line, in UTF-8, without comments or "
+                "trailing commas."
             )
         raise ValueError(cause) from None
 

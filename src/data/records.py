@@ -16,7 +16,7 @@ from . import cache
 from .files import DataError
 from .formats.jsonl import JsonLines
 from .formats.parquet import Parquet
-from .formats.shard import Block, File, Files, Index, Shard, find_files
+from .formats.shard import Chunk, File, Files, Index, Shard, find_files
 from .formats.tar import Tar
 
 log = logging.getLogger(__name__)
@@ -31,11 +31,11 @@ FORMATS: dict[str, Callable[[Path, int], Shard]] = {
 COMPRESSED_SUFFIXES = (".gz", ".tgz", ".zst", ".zstd", ".xz", ".bz2", ".lz4", ".zip")
 MAX_RECORD_BYTES = 256 << 20
 
-# The blocks that are in memory at one time, and shuffled together, are the window.
+# The chunks that are in memory at one time, and shuffled together, are the window.
 WINDOW_BYTES = 128 << 20
 WINDOW_RECORDS = 1 << 16
-FEWEST_BLOCKS = 8
-MOST_BLOCKS = 128
+FEWEST_CHUNKS = 8
+MOST_CHUNKS = 128
 
 
 class Records:
@@ -56,8 +56,8 @@ class Records:
         self._shards = [_shard_at(path, max_record_bytes) for path in self.files]
         self._checksums = [f"{shard.size}" for shard in self._shards]
         self._parts: list[tuple[int, Path]] = []  # the shard's number, and the cache entry
-        self._blocks = self._read_index()  # a row each: the fields of a Block, and then its part
-        self._starts = array("q", [0, *np.cumsum(self._blocks[:, 0])])
+        self._chunks = self._read_index()  # a row each: the fields of a Chunk, and then its part
+        self._starts = array("q", [0, *np.cumsum(self._chunks[:, 0])])
         self._window = self._fit_window()
         self._loaded: OrderedDict[int, tuple[Shard, Any]] = OrderedDict()
         self._loads = self._reads = 0
@@ -67,9 +67,9 @@ class Records:
         return self._starts[-1]
 
     def __getitem__(self, index: int) -> Any:
-        block, number = self._locate(index)
+        chunk, number = self._locate(index)
         self.last_index = index
-        shard, loaded = self._load(block)
+        shard, loaded = self._load(chunk)
         record = shard.record(loaded, number)
         return record if self.decode is None else self.decode(record)
 
@@ -80,9 +80,9 @@ class Records:
 
     def where(self, index: int) -> str:
         """The file of a sample and its place there, for a message. It may read the whole file."""
-        block, number = self._locate(index)
-        shard, loaded = self._load(block)
-        return f"{shard.path}, {shard.place(Block(*self._blocks[block, :-1]), loaded, number)}"
+        chunk, number = self._locate(index)
+        shard, loaded = self._load(chunk)
+        return f"{shard.path}, {shard.place(Chunk(*self._chunks[chunk, :-1]), loaded, number)}"
 
     def last_place(self) -> str:
         """For the engine: `where` the record at `last_index` is, if that can be told."""
@@ -91,13 +91,13 @@ class Records:
         try:
             return self.where(self.last_index)
         except (DataError, OSError):
-            part = self._blocks[self._locate(self.last_index)[0], -1]
+            part = self._chunks[self._locate(self.last_index)[0], -1]
             return str(self.files[self._parts[part][0]])
 
-    def block_layout(self) -> tuple[np.ndarray, np.ndarray, int]:
-        """For the sampler: each block's length, its shard, and how many blocks stay in memory."""
+    def chunk_layout(self) -> tuple[np.ndarray, np.ndarray, int]:
+        """For the sampler: each chunk's length, its shard, and how many chunks stay in memory."""
         shards = np.array([shard for shard, _ in self._parts], np.int64)
-        return self._blocks[:, 0], shards[self._blocks[:, -1]], self._window
+        return self._chunks[:, 0], shards[self._chunks[:, -1]], self._window
 
     def shard_checksums(self) -> list[tuple[str, str]]:
         """For checkpoints: each file, and a text that changes with its size or its records."""
@@ -117,50 +117,50 @@ class Records:
         for part, summary in enumerate(cache.fill(entries, "Indexing the shards")):
             index = Index(**summary)
             self._checksums[self._parts[part][0]] += f" {index.checksum:x}"
-            rows.extend(value for block in index.blocks for value in (*block, part))
+            rows.extend(value for chunk in index.chunks for value in (*chunk, part))
             if index.warning:
                 warnings.append(index.warning)
         if warnings and cache.shows_progress():
             log.warning(f"{warnings[0]} That holds for {len(warnings)} of the files.")
-        return np.array(rows, np.int64).reshape(-1, len(Block._fields) + 1)
+        return np.array(rows, np.int64).reshape(-1, len(Chunk._fields) + 1)
 
     def _fit_window(self) -> int:
-        """How many blocks of the mean size make a window."""
-        count = len(self._blocks)
+        """How many chunks of the mean size make a window."""
+        count = len(self._chunks)
         by_records = WINDOW_RECORDS * count // max(len(self), 1)
-        by_bytes = WINDOW_BYTES * count // max(int(self._blocks[:, 1].sum()), 1)
-        return max(min(by_records, by_bytes, MOST_BLOCKS), FEWEST_BLOCKS)
+        by_bytes = WINDOW_BYTES * count // max(int(self._chunks[:, 1].sum()), 1)
+        return max(min(by_records, by_bytes, MOST_CHUNKS), FEWEST_CHUNKS)
 
     def _locate(self, index: int) -> tuple[int, int]:
-        """The sample's block, and its number in that."""
+        """The sample's chunk, and its number in that."""
         index = operator.index(index)
         length = self._starts[-1]
         if not -length <= index < length:
             raise IndexError(f"There is no record {index} among {length}")
         index %= length
-        block = bisect_right(self._starts, index) - 1
-        return block, index - self._starts[block]
+        chunk = bisect_right(self._starts, index) - 1
+        return chunk, index - self._starts[chunk]
 
-    def _load(self, block: int) -> tuple[Shard, Any]:
-        """The block's shard and content, which stay in memory until a window of others has come."""
+    def _load(self, chunk: int) -> tuple[Shard, Any]:
+        """The chunk's shard and content, which stay in memory until a window of others has come."""
         self._reads += 1
-        if held := self._loaded.get(block):
-            self._loaded.move_to_end(block)
+        if held := self._loaded.get(chunk):
+            self._loaded.move_to_end(chunk)
             return held
         if len(self._loaded) >= self._window:
             self._loaded.popitem(last=False)
-        *fields, part = self._blocks[block].tolist()
+        *fields, part = self._chunks[chunk].tolist()
         number, tables = self._parts[part]
         shard = self._shards[number]
-        held = self._loaded[block] = (shard, shard.load(Block(*fields), tables))
+        held = self._loaded[chunk] = (shard, shard.load(Chunk(*fields), tables))
         self._count_load(shard)
         return held
 
     def _count_load(self, shard: Shard) -> None:
         """Warns, once, if row groups are decoded again and again for one row each."""
         self._loads += 1
-        scattered = self._loads == 3 * len(self._blocks) and self._reads < 2 * self._loads
-        if scattered and isinstance(shard, Parquet) and len(self) > 100 * len(self._blocks):
+        scattered = self._loads == 3 * len(self._chunks) and self._reads < 2 * self._loads
+        if scattered and isinstance(shard, Parquet) and len(self) > 100 * len(self._chunks):
             log.warning(
                 f"Rows of {shard.path} are read in a scattered order, which decodes a whole row "
                 "group for each. Give the engine the Records, or a Subset or ConcatDataset of "

@@ -18,7 +18,7 @@ from .torch_private import raise_if_refused
 
 T = TypeVar("T")
 K = TypeVar("K")
-Share = tuple[list[Any], list[int] | slice]  # a rank's results, and their places
+Part = tuple[list[Any], list[int] | slice]  # a rank's results, and their places
 
 _SLOTS = 62
 _NOTHING = object()
@@ -177,8 +177,8 @@ def collect_results(
     with gc_paused():
         try:
             size = operator.index(size)
-            share = _own_share(list(part), size, indices)
-            packet, changed = wire.pack(share)
+            own = _with_places(list(part), size, indices)
+            packet, changed = wire.pack(own)
         except DistError as error:
             problem = str(error)
         except Exception as error:
@@ -187,9 +187,9 @@ def collect_results(
 
         if get_rank() == 0:
             if changed:  # Copied, since the packet points into the caller's tensors.
-                share = wire.unpack([memoryview(bytearray(buffer)) for buffer in packet])
+                own = wire.unpack([memoryview(bytearray(buffer)) for buffer in packet])
             del packet
-            results, problem = _receive_shares(share, size)
+            results, problem = _receive_parts(own, size)
         else:
             with waiting("collect_results"):
                 wire.finish(wire.send_to_main(packet))
@@ -197,14 +197,14 @@ def collect_results(
     return results
 
 
-def _own_share(part: list[Any], size: int, indices: Iterable[int] | None) -> Share:
+def _with_places(part: list[Any], size: int, indices: Iterable[int] | None) -> Part:
     rank, world_size = get_dist_info()
     if size < 0:
         raise DistError(f"size is {size}")
     if indices is None:
         due = len(range(rank, size, world_size))
         if len(part) < due:
-            raise DistError(f"it has {len(part)} results, but its share of size {size} is {due}")
+            raise DistError(f"it has {len(part)} results, but its part of size {size} is {due}")
         return part[:due], slice(rank, size, world_size)
     places = [operator.index(index) for index in indices]
     if len(places) != len(part):
@@ -214,7 +214,7 @@ def _own_share(part: list[Any], size: int, indices: Iterable[int] | None) -> Sha
     return part, places
 
 
-def _receive_shares(own: Share, size: int) -> tuple[list[Any], str]:
+def _receive_parts(own: Part, size: int) -> tuple[list[Any], str]:
     """The results, and any problem with them. Every rank is heard out, so that none hangs."""
     results = [_NOTHING] * size
     problem = ""

@@ -101,7 +101,7 @@ def join(
         raise DistError("This process has a process group already. Call shutdown() first.")
     if not (isinstance(timeout, int | float) and timeout > 0):
         raise DistError(f"The timeout is {timeout!r}. Give a positive number of seconds.")
-    pick_backend(backend, torch.device("cuda"))  # What no device could mend is said at once.
+    pick_backend(backend, torch.device("cuda"))  # What no device could fix is said at once.
     if me.launcher == "single":
         context = _take_device(me, device)
         printing.set_printing(True)

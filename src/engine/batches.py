@@ -302,7 +302,7 @@ class Streamed(Batches):
                 filler = self.task.collate(self.spare)
                 micro_batches.append(MicroBatch(range(len(self.spare)), filler, filler=True))
             elif self.needs_fillers:
-                raise unreadable[part[0]].error("Mend it: FSDP needs a sample on every rank.")
+                raise unreadable[part[0]].error("Fix it: FSDP needs a sample on every rank.")
         return Batch(
             self.cfg.batch_size, micro_batches, self.reader.position, names, done, unreadable
         )

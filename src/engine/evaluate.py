@@ -237,7 +237,7 @@ class Evaluator:
 
         tallies = TallyGuard(self.task)
         with closing(progress):
-            self.share_out(model, units, todo, keep)
+            self.distribute(model, units, todo, keep)
         if records_progress:
             self.run.tick(len(done))
         _stop_if_interrupted(unfinished=self.main and len(done) < units.count)
@@ -245,7 +245,7 @@ class Evaluator:
             tallies.check()
         return done
 
-    def share_out(
+    def distribute(
         self, model: nn.Module, units: Units, todo: list[int], keep: Callable[[Any], None]
     ) -> None:
         """Each rank takes units from `todo` until none is left, or a signal comes.
@@ -276,7 +276,7 @@ class Evaluator:
     ) -> Encoded | None:
         """None if a signal came first."""
         predictions = Collector(self.keep_arrays)
-        is_shared_out = dist.get_world_size() > 1 and not self.gatherer  # That has collectives.
+        is_distributed = dist.get_world_size() > 1 and not self.gatherer  # That has collectives.
         refusal = InputError(COLLECTIVE_IN_PREDICT)
         digests = []
         for size, batch, content, is_random in batches:
@@ -284,7 +284,7 @@ class Evaluator:
                 return None
             seed_all(self.seed, "predict", unit, len(predictions), device=self.device)
             before = generator_states(self.device)
-            guard = refusing_collectives(refusal) if is_shared_out else nullcontext()
+            guard = refusing_collectives(refusal) if is_distributed else nullcontext()
             with guard, autocast(self.cfg.precision, self.device):
                 made = self.task.predict(model, to_device(batch, self.device))
             if len(made) != size or not all(isinstance(one, dict) for one in made):

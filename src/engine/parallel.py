@@ -33,7 +33,7 @@ COLLECTIVE_IN_LOSS = (
     "The task's loss calls a collective of torch.distributed, such as all_reduce, but the ranks "
     "have different numbers of micro-batches in this batch of {size}, so they would wait for ever. "
     "Take the call out and return the count with the loss, which Muster sums over the ranks. Or "
-    "give every rank the same share: set train.drop_last=true, and make train.batch_size a "
+    "give every rank as many samples: set train.drop_last=true, and make train.batch_size a "
     "multiple of the number of ranks times train.micro_batch_size."
 )
 

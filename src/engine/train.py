@@ -58,14 +58,15 @@ from .parts.model import (
 )
 from .parts.observer import Observer, around_passes
 from .parts.optimizers import Optimizers, clip_gradients
+from .parts.own_step import StepSeeds
 from .parts.precision import LossScaler
 from .parts.progress import Progress, Speedometer, Stopwatch, describe, profiled
 from .parts.rollback import Rollback
-from .parts.rows import Row, StepLog
 from .parts.schedules import Schedule, ShapedSchedule, TorchSchedule
 from .parts.seeds import generator_states, seed_all
 from .parts.skips import SampleSkips, StepSkips, TooManyBadSamples
 from .parts.step import Step
+from .parts.step_log import Line, StepLog
 from .parts.stopping import StopCheck
 from .reading.identity import Identity
 from .strategies.exact import Exact
@@ -194,7 +195,7 @@ class Trainer:
         self.done = 0  # finished steps
         self.planned_steps: int | None = None  # the run's length when it was saved
         # A step is saved before it is logged and evaluated, so a checkpoint carries what is due.
-        self.row: Row | None = None
+        self.line: Line | None = None
         self.evaluation_due = False
         self.keyed_order = True  # upgrade.py explains these two
         self.frozen_groups_last = False
@@ -348,13 +349,17 @@ class Trainer:
             self.log,
             self.speedometer,
         ]
+        if type(self).train_step is not Trainer.train_step:
+            self.observers.append(StepSeeds(self.settings.seed, self.device))
+            for loss in self.losses:  # The step may run a batch twice, and a loss may change it.
+                loss.shares_batch = True
 
     def state_dict(self) -> dict[str, Any]:
         """The loop's own part of a checkpoint."""
         return {
             "step": self.done,
             "max_steps": self.max_steps,
-            "row": self.row,
+            "row": self.line,
             "evaluating": self.evaluation_due,
             "keyed_order": self.keyed_order,
             "frozen_groups_last": self.frozen_groups_last,
@@ -364,7 +369,7 @@ class Trainer:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.done = state["step"]
         self.planned_steps = state["max_steps"]
-        self.row = state["row"]
+        self.line = state["row"]
         self.evaluation_due = state["evaluating"]
         self.keyed_order = state["keyed_order"]
         self.frozen_groups_last = state["frozen_groups_last"]
@@ -373,6 +378,7 @@ class Trainer:
 
     def train(self) -> Metrics:
         """Returns the final metrics. Raises `Interrupted`, with all saved, after a signal."""
+        self.parts.restore("loop")  # Again, since a subclass's constructor has run meanwhile.
         self.parts.close()
         self.say_start()
         if not self.resume_guard.awaits_proof:
@@ -455,7 +461,7 @@ class Trainer:
         save_due = self.is_due(self.done, self.cfg.checkpoint_every) or self.stop_check.save_due
         if step.logged or save_due or stop_signal:  # Only here does the host wait for a GPU.
             self.check_steps(step)
-        self.row = self.log.make(step) if step.logged else None
+        self.line = self.log.make(step) if step.logged else None
         dist.set_step(self.done)
 
         if save_due:
@@ -501,22 +507,22 @@ class Trainer:
         return bool(self.evaluator.sets) or defines(self.task, "after_evaluation")
 
     def evaluate_and_log(self) -> None:
-        """Evaluates if that is due, and writes the step's row."""
-        row = dict(self.row or {})
+        """Evaluates if that is due, and writes the step's line."""
+        line = dict(self.line or {})
         speed = self.speedometer.read()
         if "samples_per_second" in speed:
-            losses = {loss.phase.name: row.get(f"train/{loss.phase.name}") for loss in self.losses}
+            losses = {loss.phase.name: line.get(f"train/{loss.phase.name}") for loss in self.losses}
             known = {name: value for name, value in losses.items() if value is not None}
             self.progress.show(self.done, known, speed)
         if self.evaluation_due and self.evaluates:
-            row |= self.evaluate(row)
+            line |= self.evaluate(line)
         self.evaluation_due = False
-        self.history.add(row, speed)
+        self.history.add(line, speed)
         self.keep_best([self.best_step, self.done])
         self.stopwatch.lap("save")
 
-    def evaluate(self, row: Row) -> Row:
-        """Scores the model, and lets the task look at it. Returns the columns for the row."""
+    def evaluate(self, line: Line) -> Line:
+        """Scores the model, and lets the task look at it. Returns the columns for the line."""
         self.history.write(self.run.update, step=self.done)
         self.batches.announce(self.done)  # The evaluation set may share a dataset with training.
         step = self.make_step(self.done)
@@ -525,14 +531,14 @@ class Trainer:
             self.hooks.after_evaluation(model, step, dict(metrics))
         for observer in self.observers:
             observer.after_evaluation(step)
-        self.log.extend(row, step.numbers, "evaluated")
+        self.log.extend(line, step.numbers, "evaluated")
         if self.evaluator.sets:
             self.history.check_objective(metrics)
             self.schedule.after_evaluation(metrics)
             facts = self.evaluator.facts
             log.info(f"eval step {self.done}  {describe(metrics)}  {limit_of(facts)}".strip())
             self.history.write(self.run.update, step=self.done, metrics=metrics, **facts)
-        return row | {f"eval/{name}": value for name, value in metrics.items()}
+        return line | {f"eval/{name}": value for name, value in metrics.items()}
 
     @contextmanager
     def evaluation_weights(self) -> Iterator[None]:
@@ -582,7 +588,7 @@ class Trainer:
             self.checkpointer.wait()
         steps = [step_of(path) for path in published(self.run)] if dist.is_main_process() else None
         self.keep_best(dist.broadcast_object(steps))
-        if self.row and self.row["step"] > self.history.last_step:
+        if self.line and self.line["step"] > self.history.last_step:
             self.evaluate_and_log()
         elif self.evaluation_due and self.done in self.history.scores:
             self.evaluation_due = False

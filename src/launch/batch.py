@@ -13,7 +13,7 @@ from pathlib import Path
 from muster.dist import DistError, signals
 from muster.runs.files import RunError, read_json, replacing
 
-from . import guard, srun
+from . import srun, standby
 from .allocation import WARNED_EARLY, Allocation, Ending
 from .job import FAILED, Job
 from .requeue import requeue, restarts_so_far, script_copy
@@ -48,7 +48,7 @@ def run(job_file: Path, script: Path) -> int:
 
     # SIGKILL follows SLURM's TERM within seconds, so the decision cannot wait for the ranks.
     with ThreadPoolExecutor(1) as thread:
-        work = thread.submit(allocation.run, job, lambda: guard.posted(job, allocation))
+        work = thread.submit(allocation.run, job, lambda: standby.running(job, allocation))
         while not work.done() and signal.SIGTERM not in signals.received:
             time.sleep(0.05)
         ending = work.result() if work.done() else None

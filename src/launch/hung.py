@@ -1,4 +1,4 @@
-"""Records the cause for a rank that is frozen or holds the GIL. Its sentry runs this."""
+"""Records the cause for a rank that is frozen or holds the GIL. Its supervisor runs this."""
 
 import sys
 from contextlib import suppress

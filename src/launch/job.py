@@ -61,7 +61,7 @@ class Job:
             cls(**stored),
             config=yaml.safe_load(stored["config"]),
             dist=DistConfig(**stored["dist"]),
-            defaults=Defaults(**stored.get("defaults", {})),
+            defaults=Defaults(**stored["defaults"]),
         )
 
     def in_sweep_folder(self, folder: Path) -> "Job":

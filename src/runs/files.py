@@ -2,13 +2,12 @@
 
 import errno
 import json
-import os
-import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from muster.disk import drafting
 from muster.errors import InputError
 
 
@@ -23,37 +22,20 @@ def writing(path: Path) -> Iterator[None]:
         yield
     except OSError as error:
         is_full = error.errno in (errno.ENOSPC, errno.EDQUOT)
-        remedy = "Free some space" if is_full else "Mend the folder"
+        remedy = "Free some space" if is_full else "Fix the folder"
         raise RunError(
             f"Cannot write {path}: {error.strerror or error}. What was saved earlier stands. "
             f"{remedy}, then run the same command again."
         ) from error
 
 
-def sync(path: Path) -> None:
-    """Makes a file's bytes, or a folder's entries, outlast a power cut."""
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
 @contextmanager
 def replacing(path: Path, durable: bool = True) -> Iterator[Path]:
     """Yields a path to write. It becomes `path` only once it is whole."""
-    draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}.tmp")
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
-        try:
+        with drafting(path, path.parent, durable) as draft:
             yield draft
-            if durable:
-                sync(draft)
-            draft.replace(path)
-            if durable:
-                sync(path.parent)
-        finally:
-            draft.unlink(missing_ok=True)
 
 
 def write_text(path: Path, text: str, durable: bool = True) -> None:

@@ -9,7 +9,9 @@ from typing import Any
 
 import yaml
 
-from .files import RunError, read_json, read_lines, sync, write_json, write_text, writing
+from muster.disk import sync
+
+from .files import RunError, read_json, read_lines, write_json, write_text, writing
 from .owner import Claim, live_owner
 
 FORMAT = 1
@@ -84,8 +86,8 @@ class RunFolder:
                 result |= {"status": "interrupted", "cause": KILLED}
         return result
 
-    def rows(self) -> list[dict[str, Any]]:
-        """The rows of metrics.jsonl."""
+    def lines(self) -> list[dict[str, Any]]:
+        """The lines of metrics.jsonl."""
         return read_lines(self.metrics)
 
     def frozen_source(self) -> Path:
@@ -163,9 +165,9 @@ class RunFolder:
     def seconds_since_tick(self) -> float:
         return time.monotonic() - self._ticked[1]
 
-    def append_row(self, row: Mapping[str, Any]) -> None:
-        """Adds a row to metrics.jsonl."""
-        _append(self.metrics, row)
+    def append_line(self, line: Mapping[str, Any]) -> None:
+        """Adds a line to metrics.jsonl."""
+        _append(self.metrics, line)
 
     def append_skip(self, line: Mapping[str, Any]) -> None:
         """Adds a line to skipped.jsonl."""
@@ -174,9 +176,9 @@ class RunFolder:
             sync(self.skipped)
 
     def rewind(self, step: int) -> list[dict[str, Any]]:
-        """Drops the rows and skips after `step`, which a resumed run writes again.
+        """Drops the lines and skips after `step`, which a resumed run writes again.
 
-        Returns the rows that are left.
+        Returns the lines that are left.
         """
         if self.skipped.exists():
             _rewind(self.skipped, step)

@@ -1,6 +1,6 @@
 """Copies of metrics.jsonl for other viewers. Only rank 0 builds these.
 
-A logger is a class that takes `folder`, `config` and `step`, and has `log(row)` and `close(ok)`.
+A logger is a class that takes `folder`, `config` and `step`, and has `log(line)` and `close(ok)`.
 It may also have `log_media(step, name, path)`, for a .txt or .png file that a task has logged,
 and `close_preempted()`, which replaces `close` when a scheduler's signal has stopped the run.
 """
@@ -52,14 +52,14 @@ class Loggers:
         except Exception as error:
             if name not in self.failed:
                 reason = error if isinstance(error, InputError) else repr(error)
-                log.warning("Logger %s is off; metrics.jsonl has every row. %s", name, reason)
+                log.warning("Logger %s is off; metrics.jsonl has every line. %s", name, reason)
             self.failed.add(name)
 
-    def log(self, row: Mapping[str, Any]) -> None:
+    def log(self, line: Mapping[str, Any]) -> None:
         for name, logger in self.loggers.items():
             if name not in self.failed:
                 with self._guard(name):
-                    logger.log({key: value for key, value in row.items() if value is not None})
+                    logger.log({key: value for key, value in line.items() if value is not None})
 
     def log_media(self, step: int, name: str, path: Path) -> None:
         for key, logger in self.loggers.items():
@@ -102,15 +102,15 @@ class TensorBoard:
         from tensorboard.compat.proto.event_pb2 import Event
 
         self.writer.add_event(Event(wall_time=time.time(), **fields))
-        self.writer.flush()  # A resume does not repeat the rows before its checkpoint.
+        self.writer.flush()  # A resume does not repeat the lines before its checkpoint.
 
-    def log(self, row: Mapping[str, Any]) -> None:
+    def log(self, line: Mapping[str, Any]) -> None:
         scalars = [
             {"tag": key, "simple_value": value}
-            for key, value in row.items()
+            for key, value in line.items()
             if key != "step" and isinstance(value, int | float)
         ]
-        self._write(step=row["step"], summary={"value": scalars})
+        self._write(step=line["step"], summary={"value": scalars})
 
     def log_media(self, step: int, name: str, path: Path) -> None:
         value: dict[str, Any] = {"tag": name}
@@ -191,11 +191,11 @@ class WandB:
 
     def _open(self) -> None:
         self.run = self.wandb.init(**self.options)
-        # W&B drops rows whose own step goes back, as it does after a kill. Ours is a plain column.
+        # W&B drops lines whose own step goes back, as it does after a kill. Ours is a plain column.
         self.run.define_metric("*", step_metric="step")
 
-    def log(self, row: Mapping[str, Any]) -> None:
-        self.run.log(dict(row))
+    def log(self, line: Mapping[str, Any]) -> None:
+        self.run.log(dict(line))
 
     def log_media(self, step: int, name: str, path: Path) -> None:
         if path.suffix == ".png":

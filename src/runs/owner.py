@@ -3,11 +3,12 @@
 import json
 import os
 import socket
-import threading
 import time
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
+
+from muster.disk import Heartbeat, Listener
 
 from .files import RunError, read_json, writing
 
@@ -15,9 +16,7 @@ BEAT_SECONDS = 2.0
 GLANCE_SECONDS = 5.0  # A claim that stays the same for so long is shown as dead...
 STALE_SECONDS = 20.0  # ...and after so long its folder may be taken.
 
-# Each claim's last heartbeat, and since when this process has seen it. A heartbeat is a time on
-# the file server's clock, which may be far from this machine's, so only a change of it counts.
-_seen: dict[Path, tuple[int, float]] = {}
+_listener = Listener()
 
 
 def _machine() -> str:
@@ -44,32 +43,22 @@ def _claims(folder: Path) -> list[Path]:
     return sorted(folder.glob(".owner-*"))
 
 
-def _heartbeat(claim: Path) -> int | None:
-    """None if the claim is gone. It is opened, because NFS answers a bare stat from its cache."""
-    try:
-        with claim.open() as file:
-            return os.fstat(file.fileno()).st_mtime_ns
-    except FileNotFoundError:
-        return None
-
-
 def look_at(folder: Path) -> None:
     """Begins to watch a folder's claim, so that `live_owner` waits once for many folders."""
     for claim in _claims(folder)[-1:]:
-        if beat := _heartbeat(claim):
-            _seen.setdefault(claim, (beat, time.monotonic()))
+        if claim not in _listener.seen:
+            with suppress(FileNotFoundError):
+                _listener.silence(claim)
 
 
 def _beats(claim: Path, patience: float) -> bool:
     """Watches a claim until its heartbeat changes, or has not for `patience` seconds."""
-    while beat := _heartbeat(claim):
-        known, since = _seen.setdefault(claim, (beat, time.monotonic()))
-        if beat != known:
-            del _seen[claim]  # That it lives now says nothing of a later time.
-            return True
-        if time.monotonic() - since > patience:
-            break
-        time.sleep(0.1)
+    with suppress(FileNotFoundError):
+        while (silence := _listener.silence(claim)) is not None:
+            if silence > patience:
+                return False
+            time.sleep(0.1)
+        return True
     return False
 
 
@@ -139,19 +128,13 @@ class Claim:
                 raise
         for claim in earlier:
             claim.unlink(missing_ok=True)
-        self.released = threading.Event()
-        threading.Thread(target=self._beat, name="owner", daemon=True).start()
-
-    def _beat(self) -> None:
-        while not self.released.wait(BEAT_SECONDS):
-            with suppress(OSError):
-                os.utime(self.file)
+        self.heartbeat = Heartbeat(self.file, BEAT_SECONDS)
 
     def held(self) -> bool:
         """False after a run on another machine took this one for dead."""
         return read_json(self.file) == self.me
 
     def release(self) -> None:
-        self.released.set()
+        self.heartbeat.close()
         if self.held():
             self.file.unlink()

@@ -1,4 +1,4 @@
-"""Which samples make each step: at any size, from blocks, and in mixtures."""
+"""Which samples make each step: at any size, from chunks, and in mixtures."""
 
 import logging
 import tracemalloc
@@ -20,7 +20,8 @@ from muster.engine.batches import make_batches, split_evenly
 from muster.engine.checkpoint.upgrade import upgrade
 from muster.engine.parts.seeds import seed_of
 from muster.engine.reading.identity import identify, require_unchanged
-from muster.engine.reading.orders import BlockOrder, Blocks, KeyedOrder
+from muster.engine.reading.orders import ChunkOrder, Chunks, KeyedOrder
+from muster.engine.reading.sources import read
 
 
 def make(data, size, steps=1000, seed=0, rank=0, ranks=1, **options):
@@ -84,12 +85,12 @@ def test_ten_billion_samples_take_no_memory_and_are_well_shuffled():
     st.floats(0.1, 20),
     st.data(),
 )
-def test_the_block_order_is_a_permutation_that_starts_anywhere(blocks, window, batch_size, data):
-    lengths, shards = np.array(blocks).T
+def test_the_chunk_order_is_a_permutation_that_starts_anywhere(chunks, window, batch_size, data):
+    lengths, shards = np.array(chunks).T
     length = lengths.sum()
 
     def order():
-        return BlockOrder(Blocks(lengths, shards, window), batch_size, 3, "key")
+        return ChunkOrder(Chunks(lengths, shards, window), batch_size, 3, "key")
 
     whole = order().indices(0, length)
     assert sorted(whole) == list(range(length))
@@ -164,7 +165,7 @@ def test_a_row_group_is_read_about_once_by_all_ranks_and_workers(row_groups, ran
     ],
     ids=["own", "Subset", "nested", "ConcatDataset"],
 )
-def test_records_inside_another_dataset_are_still_read_in_blocks(row_groups, wrap):
+def test_records_inside_another_dataset_are_still_read_in_chunks(row_groups, wrap):
     files, loads = row_groups
     data = wrap(Records(files, number))
     found = joined(batches(make(data, 100), range(-(-len(data) // 100))))
@@ -173,7 +174,7 @@ def test_records_inside_another_dataset_are_still_read_in_blocks(row_groups, wra
     assert len(identify(data)["shards"]) == 10
 
 
-def test_parts_of_one_dataset_in_a_mixture_do_not_push_out_each_others_blocks(row_groups):
+def test_parts_of_one_dataset_in_a_mixture_do_not_push_out_each_others_chunks(row_groups):
     files, loads = row_groups
     records = Records(files, number)
     halves = {"a": Subset(records, range(5_000)), "b": Subset(records, range(5_000, 10_000))}
@@ -217,9 +218,10 @@ def test_a_mixture_tells_its_epochs_and_names_its_samples(caplog):
     parts = {"small": inner, "huge": range(10**10), "unused": []}
     one = make(Mixture(parts, {"small": 1, "huge": 1, "unused": 0}), 8, steps=25)
     assert "small/a: 12.5% of the mixture, 2.50 epochs of its 10 samples" in caplog.text
-    labels, readers = zip(*one.samples_of(10**9), strict=True)
+    draws = one.draws(10**9)
+    labels = [draw.name.label for draw in draws]
     (batch,) = batches(one, [10**9])
-    assert [read() for read in readers] == batch
+    assert read(draws) == batch
     for label, sample in zip(labels, batch, strict=True):
         huge = isinstance(sample, int)
         assert label == (f"{sample} of huge" if huge else f"{sample[1]} of small/{sample[0]}")

@@ -68,7 +68,7 @@ class Unloadable:
 @on_ranks(3)
 def test_bad_results_raise_on_every_rank(rank, world_size):
     collect = dist.collect_results
-    refused("rank 0, rank 1: it has 1 results, but its share of size 5", collect, [rank], 5)
+    refused("rank 0, rank 1: it has 1 results, but its part of size 5", collect, [rank], 5)
     for bad in range(3):
         part = [threading.Lock() if rank == bad else 0]
         refused(f"rank {bad}: .*cannot pickle '_thread.lock'", collect, part, 3)

@@ -12,7 +12,7 @@ import time
 import pytest
 import torch
 from dist.troubles import TASK, seconds_until_recorded, start, struck
-from engine.test_resuming import small_disk  # noqa: F401
+from engine.checkpoint.test_resuming import small_disk  # noqa: F401
 
 import support
 from muster.dist.monitor import stacks

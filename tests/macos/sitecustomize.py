@@ -41,7 +41,7 @@ def refuse_linux_calls(event, args):
         raise RuntimeError("A fork is not safe on macOS.")
 
 
-def reach_the_sentry(event, args):
+def reach_the_supervisor(event, args):
     """The watchdog's own process starts with flags that would keep this file out."""
     if event == "subprocess.Popen" and args[1][1:3] == ["-I", "-S"]:
         args[1][1:3] = ["-P"]
@@ -53,7 +53,7 @@ builtins.open = io.open = WithoutProc(io.open)
 os.stat = WithoutProc(os.stat)
 os.readlink = WithoutProc(os.readlink)
 sys.addaudithook(refuse_linux_calls)
-sys.addaudithook(reach_the_sentry)
+sys.addaudithook(reach_the_supervisor)
 for module, names in LINUX_ONLY.items():
     for name in names:
         vars(module).pop(name, None)

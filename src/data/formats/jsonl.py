@@ -10,20 +10,20 @@ from typing import Any, BinaryIO
 
 from muster.data.files import DataError, parse_line
 
-from .shard import BLOCK_BYTES, BLOCK_RECORDS, Block, Index, Shard
+from .shard import CHUNK_BYTES, CHUNK_RECORDS, Chunk, Index, Shard
 
 PART_BYTES = 64 << 20
 DECODER = json.JSONDecoder()
 
 
 class JsonLines(Shard):
-    """A block's `start` and `stop` are places in the file."""
+    """A chunk's `start` and `stop` are places in the file."""
 
     def count_parts(self) -> int:
         return math.ceil(self.size / PART_BYTES)
 
     def index(self, part: int, tables: BinaryIO) -> Index:
-        blocks = []
+        chunks = []
         checksum = records = start = stop = 0
         for offset, line in self._lines_of(part):
             if not _bare(line):
@@ -33,36 +33,36 @@ class JsonLines(Shard):
             except ValueError as error:
                 raise DataError(f"{self.path}, line {self._line_at(offset)} {error}") from None
             checksum = zlib.crc32(line, checksum)
-            if records == BLOCK_RECORDS or (records and offset - start >= BLOCK_BYTES):
-                blocks.append(Block(records, stop - start, start, stop))
+            if records == CHUNK_RECORDS or (records and offset - start >= CHUNK_BYTES):
+                chunks.append(Chunk(records, stop - start, start, stop))
                 records = 0
             if not records:
                 start = offset
             records += 1
             stop = offset + len(line)
         if records:
-            blocks.append(Block(records, stop - start, start, stop))
-        return Index(blocks, checksum)
+            chunks.append(Chunk(records, stop - start, start, stop))
+        return Index(chunks, checksum)
 
-    def load(self, block: Block, tables: Path) -> list[bytes]:
-        return list(filter(None, map(_bare, self._read(block))))
+    def load(self, chunk: Chunk, tables: Path) -> list[bytes]:
+        return list(filter(None, map(_bare, self._read(chunk))))
 
     def record(self, loaded: list[bytes], number: int) -> Any:
         return DECODER.raw_decode(loaded[number].decode())[0]  # `index` has checked the line.
 
-    def place(self, block: Block, loaded: list[bytes], number: int) -> str:
-        lines = enumerate(self._read(block), self._line_at(block.start))
+    def place(self, chunk: Chunk, loaded: list[bytes], number: int) -> str:
+        lines = enumerate(self._read(chunk), self._line_at(chunk.start))
         numbers = [line_number for line_number, line in lines if _bare(line)]
         return f"line {numbers[number]}"
 
-    def _read(self, block: Block) -> list[bytes]:
+    def _read(self, chunk: Chunk) -> list[bytes]:
         with self.open() as file:
-            file.seek(block.start)
-            return file.read(block.size).splitlines()  # Unlike text, bytes do not split at U+2028.
+            file.seek(chunk.start)
+            return file.read(chunk.size).splitlines()  # Unlike text, bytes do not split at U+2028.
 
     def _lines_of(self, part: int) -> Iterator[tuple[int, bytes]]:
         """The lines that start in this part, each with its place."""
-        with self.open(BLOCK_BYTES) as file:
+        with self.open(CHUNK_BYTES) as file:
             offset = part * PART_BYTES
             if part:
                 file.seek(offset - 1)
@@ -82,8 +82,8 @@ class JsonLines(Shard):
         """Slow, so only for messages."""
         line = 1
         with self.open() as file:
-            while chunk := file.read(min(BLOCK_BYTES, offset - file.tell())):
-                line += chunk.count(b"\n") or chunk.count(b"\r")
+            while piece := file.read(min(CHUNK_BYTES, offset - file.tell())):
+                line += piece.count(b"\n") or piece.count(b"\r")
         return line
 
 

@@ -1,4 +1,4 @@
-"""Parquet: a record is a row, as a dict, and a block is a row group."""
+"""Parquet: a record is a row, as a dict, and a chunk is a row group."""
 
 import functools
 import zlib
@@ -10,7 +10,7 @@ from typing import Any, BinaryIO, NamedTuple
 from muster.data.files import DataError
 from muster.errors import require
 
-from .shard import BLOCK_BYTES, Block, File, Index, Shard
+from .shard import CHUNK_BYTES, Chunk, File, Index, Shard
 
 FOOTERS_KEPT = 64
 
@@ -51,12 +51,12 @@ class RowGroup(NamedTuple):
 
 
 class Parquet(Shard):
-    """A block's `start` is the number of its row group, and `stop` counts rows to its end."""
+    """A chunk's `start` is the number of its row group, and `stop` counts rows to its end."""
 
     def index(self, part: int, tables: BinaryIO) -> Index:
         with open_parquet(self) as parquet:
             footer = parquet.metadata
-        blocks = []
+        chunks = []
         rows = 0
         for number in range(footer.num_row_groups):
             group = footer.row_group(number)
@@ -65,22 +65,22 @@ class Parquet(Shard):
             if group.total_byte_size > group.num_rows * self.max_record_bytes:
                 raise self.too_large(f"a row of row group {number}")
             rows += group.num_rows
-            blocks.append(Block(group.num_rows, group.total_byte_size, number, rows))
+            chunks.append(Chunk(group.num_rows, group.total_byte_size, number, rows))
         checksum = 0
         with self.open() as file:
-            while chunk := file.read(BLOCK_BYTES):
-                checksum = zlib.crc32(chunk, checksum)
-        return Index(blocks, checksum)
+            while piece := file.read(CHUNK_BYTES):
+                checksum = zlib.crc32(piece, checksum)
+        return Index(chunks, checksum)
 
-    def load(self, block: Block, tables: Path) -> RowGroup:
-        with open_parquet(self, f"in row group {block.start}") as parquet:
-            table = parquet.read_row_group(block.start, use_threads=False)
+    def load(self, chunk: Chunk, tables: Path) -> RowGroup:
+        with open_parquet(self, f"in row group {chunk.start}") as parquet:
+            table = parquet.read_row_group(chunk.start, use_threads=False)
             columns = dict(zip(table.column_names, map(_unpack, table.columns), strict=True))
         too_large = set()
         if table.get_total_buffer_size() > self.max_record_bytes:
-            sizes = (table.slice(row, 1).nbytes for row in range(block.records))
+            sizes = (table.slice(row, 1).nbytes for row in range(chunk.records))
             too_large = {row for row, size in enumerate(sizes) if size > self.max_record_bytes}
-        return RowGroup(columns, block.stop - block.records, too_large)
+        return RowGroup(columns, chunk.stop - chunk.records, too_large)
 
     def record(self, loaded: RowGroup, number: int) -> dict[str, Any]:
         if number in loaded.too_large:
@@ -90,7 +90,7 @@ class Parquet(Shard):
             for name, column in loaded.columns.items()
         }
 
-    def place(self, block: Block, loaded: RowGroup, number: int) -> str:
+    def place(self, chunk: Chunk, loaded: RowGroup, number: int) -> str:
         return f"row {loaded.first_row + number}"
 
 

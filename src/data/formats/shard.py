@@ -1,4 +1,4 @@
-"""What the formats share: finding a corpus's files, opening one, and the idea of a block."""
+"""What the formats share: finding a corpus's files, opening one, and the idea of a chunk."""
 
 import glob
 import os
@@ -11,9 +11,9 @@ from typing import Any, BinaryIO, NamedTuple
 
 from muster.data.files import DataError
 
-# A block of a tar or JSON Lines file ends at whichever comes first.
-BLOCK_BYTES = 512 << 10
-BLOCK_RECORDS = 256
+# A chunk of a tar or JSON Lines file ends at whichever comes first.
+CHUNK_BYTES = 512 << 10
+CHUNK_RECORDS = 256
 
 # How gzip, zstd, xz, bzip2, lz4 and zip files start.
 COMPRESSED = re.compile(rb'\x1f\x8b|\(\xb5/\xfd|\xfd7zXZ|BZh\d1AY|\x04"M\x18|PK\x03\x04')
@@ -78,7 +78,7 @@ class File:
             raise DataError(f"Cannot read {self.path}: {error.strerror or error}.") from None
 
 
-class Block(NamedTuple):
+class Chunk(NamedTuple):
     """Neighbouring records, which are read together."""
 
     records: int
@@ -90,7 +90,7 @@ class Block(NamedTuple):
 class Index(NamedTuple):
     """Of one part of a shard."""
 
-    blocks: list[Block]
+    chunks: list[Chunk]
     checksum: int  # of the records
     warning: str = ""
 
@@ -110,15 +110,15 @@ class Shard(File, ABC):
         """Reads and checks a part. What it writes to `tables` is kept for `load`."""
 
     @abstractmethod
-    def load(self, block: Block, tables: Path) -> Any:
-        """Reads a block into memory."""
+    def load(self, chunk: Chunk, tables: Path) -> Any:
+        """Reads a chunk into memory."""
 
     @abstractmethod
     def record(self, loaded: Any, number: int) -> Any:
-        """A record of a loaded block, as a new object that the caller may change."""
+        """A record of a loaded chunk, as a new object that the caller may change."""
 
     @abstractmethod
-    def place(self, block: Block, loaded: Any, number: int) -> str:
+    def place(self, chunk: Chunk, loaded: Any, number: int) -> str:
         """Where a person finds that record in the file, such as "line 7"."""
 
     def too_large(self, place: str) -> DataError:

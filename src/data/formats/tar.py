@@ -11,7 +11,7 @@ from typing import Any, BinaryIO
 from muster.data import cache
 from muster.data.files import DataError, some
 
-from .shard import BLOCK_BYTES, BLOCK_RECORDS, Block, Index, Shard
+from .shard import CHUNK_BYTES, CHUNK_RECORDS, Chunk, Index, Shard
 
 NAME = re.compile(r"((?:.*/)?[^./]+)\.([^/]*)", re.DOTALL)  # the key, and the extension
 # Hidden files, such as macOS adds, and WebDataset's own notes.
@@ -23,38 +23,38 @@ Record = tuple[str, Members]  # with its key
 
 
 class Tar(Shard):
-    """A block's `start` and `stop` are the place of its records' table in the cache entry.
+    """A chunk's `start` and `stop` are the place of its records' table in the cache entry.
 
     So the headers are parsed only once: `tarfile` takes longer over one than a small record is
     worth.
     """
 
     def index(self, part: int, tables: BinaryIO) -> Index:
-        with self.open(BLOCK_BYTES) as file:
+        with self.open(CHUNK_BYTES) as file:
             records, checksum, left_out = self._scan(file)
-        blocks = []
-        for group in _in_blocks(records):
+        chunks = []
+        for group in _in_chunks(records):
             start = tables.tell()
             tables.write(json.dumps(group).encode())
             size = sum(_size(members) for _, members in group)
-            blocks.append(Block(len(group), size, start, tables.tell()))
+            chunks.append(Chunk(len(group), size, start, tables.tell()))
         if not left_out:
-            return Index(blocks, checksum)
+            return Index(chunks, checksum)
         warning = (
             f"{self.path}: links, and files with no extension, are left out: "
             f"{some(left_out, most=3)}. To pack what links point to, give tar the options "
             "--dereference --hard-dereference."
         )
-        return Index(blocks, checksum, warning)
+        return Index(chunks, checksum, warning)
 
-    def load(self, block: Block, tables: Path) -> list[dict[str, Any]]:
+    def load(self, chunk: Chunk, tables: Path) -> list[dict[str, Any]]:
         with cache.reading(tables) as file:
-            file.seek(block.start)
-            records: list[Record] = json.loads(file.read(block.stop - block.start))
+            file.seek(chunk.start)
+            records: list[Record] = json.loads(file.read(chunk.stop - chunk.start))
         places = [place for _, members in records for place in members.values()]
         span = sum(max(places)) - min(places)[0]
-        # One read fills the buffer with the whole block, unless its members are scattered.
-        compact = span <= 2 * (block.size + len(places) * HEADER_BYTES)
+        # One read fills the buffer with the whole chunk, unless its members are scattered.
+        compact = span <= 2 * (chunk.size + len(places) * HEADER_BYTES)
         loaded = []
         with self.open(max(span, 2) if compact else -1) as file:
             if compact:
@@ -71,7 +71,7 @@ class Tar(Shard):
     def record(self, loaded: list[dict[str, Any]], number: int) -> dict[str, Any]:
         return loaded[number].copy()
 
-    def place(self, block: Block, loaded: list[dict[str, Any]], number: int) -> str:
+    def place(self, chunk: Chunk, loaded: list[dict[str, Any]], number: int) -> str:
         return f"record {loaded[number]['__key__']}"
 
     def _scan(self, file: BinaryIO) -> tuple[list[Record], int, list[str]]:
@@ -115,7 +115,7 @@ class Tar(Shard):
             # tarfile takes a header that is missing or damaged for the end of the archive.
             if self.size - file.tell() < tarfile.BLOCKSIZE:
                 raise tarfile.ReadError("its end is missing")
-            while padding := file.read(BLOCK_BYTES):
+            while padding := file.read(CHUNK_BYTES):
                 if padding.strip(b"\0"):
                     raise tarfile.ReadError("what follows is no header")
         except (tarfile.TarError, ValueError) as error:
@@ -142,13 +142,13 @@ def _size(members: Members) -> int:
     return sum(size for _, size in members.values())
 
 
-def _in_blocks(records: list[Record]) -> Iterator[list[Record]]:
+def _in_chunks(records: list[Record]) -> Iterator[list[Record]]:
     group: list[Record] = []
     size = 0
     for record in records:
         group.append(record)
         size += _size(record[1])
-        if len(group) == BLOCK_RECORDS or size >= BLOCK_BYTES:
+        if len(group) == CHUNK_RECORDS or size >= CHUNK_BYTES:
             yield group
             group = []
             size = 0

@@ -31,7 +31,7 @@ class Status(NamedTuple):
 
     @property
     def may_fall_silent(self) -> bool:
-        """Long work may hold the GIL. Should the rank freeze instead, its sentry ends it."""
+        """Long work may hold the GIL. Should the rank freeze instead, its supervisor ends it."""
         return bool(self.long_work) and self.has_watchdog
 
 

@@ -10,7 +10,7 @@ from types import FrameType
 from typing import Any
 
 from ..garbage import gc_paused
-from .sentry import dump_stacks
+from .supervisor import dump_stacks
 
 PATIENCE_SECONDS = 0.5  # for the device and the children to answer
 

@@ -1,7 +1,7 @@
 """A thread in each rank that ends it when its work makes no progress, though no rank waits for it.
 
 It times `watched` work, and the main thread of a rank that has no roll call. With a roll call the
-hub times the main threads, since only it knows who waits for whom. sentry.py times this thread.
+hub times the main threads, since only it knows who waits for whom. supervisor.py times this thread.
 """
 
 import ctypes
@@ -20,7 +20,7 @@ from typing import Any
 
 from .. import signals
 from ..identity import Identity
-from . import marks, sentry, stacks
+from . import marks, stacks, supervisor
 from .hub import IF_NO_HANG, WARN_AFTER, name_member
 from .network import Clock
 from .rollcall import warn
@@ -70,8 +70,8 @@ class Watchdog(threading.Thread):
         shared: Any = multiprocessing.RawValue(ctypes.c_uint64)
         marks.progress = shared
         stacks.pipe, self.stacks_out = os.pipe()
-        faulthandler.register(sentry.DUMP_SIGNAL, self.stacks_out)
-        self.start_sentry(stacks.pipe)
+        faulthandler.register(supervisor.DUMP_SIGNAL, self.stacks_out)
+        self.start_supervisor(stacks.pipe)
         marks.on_long_work.append(self.send_heartbeat)
         self.start()
         return self
@@ -80,14 +80,14 @@ class Watchdog(threading.Thread):
         marks.on_long_work.remove(self.send_heartbeat)
         self.over.set()
         self.join()
-        self.sentry.kill()
-        self.sentry.wait()
-        faulthandler.unregister(sentry.DUMP_SIGNAL)
+        self.supervisor.kill()
+        self.supervisor.wait()
+        faulthandler.unregister(supervisor.DUMP_SIGNAL)
         for descriptor in (self.heartbeats, self.stacks_out, stacks.pipe):
             os.close(descriptor)  # type: ignore[arg-type]
         stacks.pipe = None
 
-    def start_sentry(self, pipe: int) -> None:
+    def start_supervisor(self, pipe: int) -> None:
         """Starts the process that watches this thread. It never gets a stop signal."""
         orders = {
             "pid": self.pid,
@@ -103,8 +103,8 @@ class Watchdog(threading.Thread):
         its_stdin, self.heartbeats = os.pipe()
         os.set_blocking(self.heartbeats, False)
         with signals.held_back():
-            self.sentry = subprocess.Popen(
-                [sys.executable, "-I", "-S", sentry.__file__, json.dumps(orders)],
+            self.supervisor = subprocess.Popen(
+                [sys.executable, "-I", "-S", supervisor.__file__, json.dumps(orders)],
                 stdin=its_stdin,
                 stdout=subprocess.DEVNULL,
                 pass_fds=[pipe],
@@ -116,7 +116,7 @@ class Watchdog(threading.Thread):
         return name_member(self.me.rank, self.host, self.pid, marks.status.step)
 
     def send_heartbeat(self) -> None:
-        """Tells the sentry that this rank's threads run, and of any long work."""
+        """Tells the supervisor that this rank's threads run, and of any long work."""
         with self.beating, suppress(OSError):
             line = json.dumps([self.who(), marks.status.long_work[:200]])
             os.write(self.heartbeats, f"{line}\n".encode())

@@ -12,9 +12,8 @@ from torch import Tensor, nn
 from muster.engine.lazy.building import pretrained_weights_deferred
 from muster.engine.lazy.deferred import Deferred, realize, values_of
 from muster.errors import InputError
-from muster.runs.files import write_json
 
-from .saving import index_for
+from .saving import write_index
 from .streaming import open_tensors, size_of, write_tensors
 from .tensorfile import is_storable
 
@@ -122,9 +121,10 @@ def _write_in_parts(folder: Path, tensors: dict[str, Tensor]) -> None:
             room = LARGEST_FILE
         parts[-1][name] = tensor
         room -= size_of(tensor)
-    places: dict[str, str] = {}
-    for number, part in enumerate(parts, 1):
-        file = f"model-{number:05d}-of-{len(parts):05d}.safetensors"
-        write_tensors(folder / file, part, {"format": "pt"})
-        places |= dict.fromkeys(part, file)
-    write_json(index_for(folder / FILE), {"metadata": {"total_size": total}, "weight_map": places})
+    files = {
+        folder / f"model-{number:05d}-of-{len(parts):05d}.safetensors": part
+        for number, part in enumerate(parts, 1)
+    }
+    for file, part in files.items():
+        write_tensors(file, part, {"format": "pt"})
+    write_index(folder / FILE, files, {})

@@ -13,6 +13,7 @@ from typing import Any
 
 from torch import Tensor
 
+from muster.engine.parts.nested import walk
 from muster.errors import InputError
 
 from .fitting import Entries, choose
@@ -47,7 +48,7 @@ def read_entries(path: Path) -> Entries:
     """Every state dict at `path`, by its dotted place in the file ("" for the top)."""
     if path.is_dir():
         path = _weights_in(path)
-    found = dict(_walk(read_state(path)))
+    found = dict(_dicts_in(read_state(path)))
     entries = {place: _state_of(node) for place, node in found.items() if not _is_module(node)}
     entries = {place: state for place, state in entries.items() if state}
 
@@ -136,7 +137,7 @@ def _is_module(node: dict[Any, Any]) -> bool:
     return isinstance(node, StandIn) and "_parameters" in node
 
 
-def _walk(
+def _dicts_in(
     node: Any, place: str = "", parents: tuple[int, ...] = ()
 ) -> Iterator[tuple[str, dict[Any, Any]]]:
     """Every dict in `node` with its place, but for optimizers and the insides of modules."""
@@ -150,16 +151,18 @@ def _walk(
         children = () if _is_module(node) else node.items()
     for key, child in children:
         if isinstance(child, dict | list | tuple) and not str(key).endswith(_MODULE_STATE):
-            yield from _walk(child, f"{place}.{key}" if place else str(key), (*parents, id(node)))
+            yield from _dicts_in(
+                child, f"{place}.{key}" if place else str(key), (*parents, id(node))
+            )
 
 
 def _holds(value: Any, kinds: Any) -> bool:
     """Whether `value` is of those types, or contains something that is."""
-    if isinstance(value, kinds):
-        return True
-    if isinstance(value, dict):
-        return _holds(list(value.items()), kinds)
-    return isinstance(value, list | tuple | set) and any(_holds(item, kinds) for item in value)
+    for _, item in walk(value):
+        members = item if isinstance(item, dict | set) else ()  # A key may be one too.
+        if any(isinstance(one, kinds) for one in (item, *members)):
+            return True
+    return False
 
 
 def _state_of(node: dict[Any, Any]) -> dict[str, Any]:

@@ -19,8 +19,8 @@ from muster.engine.parts.layout import Layout
 from muster.runs.files import RunError, read_json, replacing, writing
 from muster.runs.folder import RunFolder, check_format
 
+from .broadcasting import broadcast_deferred
 from .saving import copy_weights, frozen_source
-from .sharing import share
 from .streaming import copy_file, index_of, joined
 from .tensorfile import decode
 from .upgrade import upgrade
@@ -123,7 +123,7 @@ class Checkpoint:
     def open_together(self, layout: Layout) -> "OpenCheckpoint":
         """Every rank must call it, but only rank 0 needs to see the disk."""
         opened: Any = self._open() if dist.is_main_process() else None
-        state, tensors = share(opened, layout)
+        state, tensors = broadcast_deferred(opened, layout)
         return OpenCheckpoint(state, tensors, layout)
 
 
@@ -211,7 +211,7 @@ def newest(run: RunFolder, layout: Layout) -> Checkpoint | None:
 
 
 def copy_history(source: RunFolder, run: RunFolder) -> None:
-    """Copies what goes with the checkpoints of `source`: its rows and its frozen parameters."""
+    """Copies what goes with the checkpoints of `source`: its metrics and its frozen parameters."""
     copy_weights(frozen_source(source), run.frozen)
     for original, copy in ((source.metrics, run.metrics), (source.skipped, run.skipped)):
         if original.exists():

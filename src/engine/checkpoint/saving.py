@@ -72,12 +72,18 @@ def save_weights(path: Path, state: Mapping[str, Any], **further: Any) -> None:
     dist.barrier()
 
     if main and in_parts:
-        places = {name: file.name for file, own in zip(paths, files, strict=True) for name in own}
-        total = {"total_size": sum(map(size_of, tensors.values()))}
-        write_json(index_for(path), {"metadata": total | metadata, "weight_map": places})
+        write_index(path, dict(zip(paths, files, strict=True)), metadata)
     if main:
         (path if in_parts else index_for(path)).unlink(missing_ok=True)
         _remove_unlisted(path.parent)
+
+
+def write_index(path: Path, files: dict[Path, Tensors], metadata: Mapping[str, str]) -> None:
+    """Writes the index that stands for the weights file `path`, and says where each tensor is."""
+    places = {name: file.name for file, tensors in files.items() for name in tensors}
+    total = sum(size_of(tensor) for tensors in files.values() for tensor in tensors.values())
+    index = {"metadata": {"total_size": total, **metadata}, "weight_map": places}
+    write_json(index_for(path), index)
 
 
 def _metadata(path: Path, further: bytes) -> dict[str, str]:
@@ -135,7 +141,7 @@ def _gather(tensor: Any, writer: int) -> Tensor | None:
         return whole.cpu() if rank == writer else None
     own = as_bytes(tensor.detach().to_local().contiguous())
     row_bytes = math.prod(tensor.shape[1:]) * tensor.dtype.itemsize
-    # Unlike `gather`, this takes shares of different sizes.
+    # Unlike `gather`, this takes shards of different sizes.
     sent = [0] * world_size
     sent[writer] = len(own)
     received = [0] * world_size

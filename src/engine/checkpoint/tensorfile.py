@@ -12,6 +12,7 @@ from safetensors.torch import load, save
 from torch import Tensor
 
 from muster.engine.lazy.deferred import values_of
+from muster.engine.parts.nested import walk
 from muster.errors import InputError
 
 CONTAINERS = {
@@ -79,17 +80,15 @@ def encode(value: Any, keep: Callable[[str, Tensor], Any], key: str = "") -> Any
 def require_exact_types(value: Any, owner: str) -> None:
     """Raises for a value that `decode` would give back as its base class, as a named tuple."""
     kinds = dict, Counter, OrderedDict, list, deque, str, int, float, bool, *CONTAINERS.values()
-    is_exact = type(value) in kinds or isinstance(value, np.generic)
-    if type(value) is defaultdict:
-        is_exact = value.default_factory in FACTORIES.values()
-    if isinstance(value, kinds) and not is_exact:
-        raise InputError(
-            f"A {type(value).__name__} in {owner} would not come back from a checkpoint as it is. "
-            "Keep a plain dict, list or tuple there."
-        )
-    if isinstance(value, dict | list | tuple | deque):
-        for item in value.values() if isinstance(value, dict) else value:
-            require_exact_types(item, owner)
+    for _, item in walk(value):
+        is_exact = type(item) in kinds or isinstance(item, np.generic)
+        if type(item) is defaultdict:
+            is_exact = item.default_factory in FACTORIES.values()
+        if isinstance(item, kinds) and not is_exact:
+            raise InputError(
+                f"A {type(item).__name__} in {owner} would not come back from a checkpoint as it "
+                "is. Keep a plain dict, list or tuple there."
+            )
 
 
 def _is_plain(name: object) -> bool:

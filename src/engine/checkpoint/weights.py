@@ -1,7 +1,6 @@
 """A model's weights, from a run, a checkpoint or a file. Its tensors are read only when used."""
 
 import base64
-import json
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
@@ -21,15 +20,14 @@ from muster.runs.files import RunError, read_json
 from muster.runs.folder import RunFolder
 
 from . import foreign
+from .broadcasting import broadcast_deferred
 from .reading import Checkpoint, published
 from .saving import frozen_source, stored_form
-from .sharing import share
 from .streaming import version_of
-from .tensorfile import beside, decode, from_bytes
+from .tensorfile import beside, from_bytes
+from .upgrade import drop_set_up_flags, first_final_weights
 
 CPU = torch.device("cpu")
-# Older files hold these flags of transformers' models, without the hooks and layers they stand for.
-SET_UP_FLAGS = ("_output_capturing_hooks_installed", "attention_type")
 
 
 @dataclass
@@ -42,13 +40,11 @@ class Weights:
     attributes: dict[str, Any] = field(default_factory=dict)  # that the state dict lacks
     resized: list[str] = field(default_factory=list)  # buffers that training made or resized
     frozen: dict[str, str | None] = field(default_factory=dict)  # stored once; its fingerprint
-    lacks_extra_state: bool = False  # as the first final weights do
+    lacks_extra_state: bool = False  # see upgrade.py
     device: torch.device = CPU  # on which the model will run
 
     def __post_init__(self) -> None:
-        for values in self.attributes.values():
-            for flag in SET_UP_FLAGS:
-                values.pop(flag, None)
+        drop_set_up_flags(self.attributes)
 
 
 def read_weights(path: str | Path, verify: bool, layout: Layout) -> Weights:
@@ -84,7 +80,7 @@ def _open_together(open_here: Callable[[], Weights], verify: bool, layout: Layou
         weights = open_here()
         if verify and not layout.is_sharded:
             _verify_frozen(weights, fingerprints)
-    weights = share(weights, layout)
+    weights = broadcast_deferred(weights, layout)
     weights.device = layout.device
     if verify and layout.is_sharded:
         _verify_frozen(weights, joint_fingerprints)
@@ -142,12 +138,7 @@ def _read_file(path: Path) -> Weights:
             place: {name: _deferred(value) for name, value in state.items()}
             for place, state in found.items()
         }
-        weights = Weights(str(path), _version(path), entries)
-        # The first final weights have the task's state like this.
-        weights.lacks_extra_state = "muster.task" in header
-        task = json.loads(header.get("muster.task", "null"))
-        weights.task = decode(task, lambda kept: torch.tensor(kept[0], dtype=vars(torch)[kept[1]]))
-        return weights
+        return Weights(str(path), _version(path), entries, **first_final_weights(header))
     rest = base64.b64decode(header["muster.state"])
     more = beside(path.with_name(path.name.removesuffix(".index.json")))
     if not rest and not more.exists():

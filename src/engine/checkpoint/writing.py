@@ -16,10 +16,11 @@ from typing import Any
 from torch import Tensor
 
 from muster import dist
+from muster.disk import sync
 from muster.engine.guards.finite import NotFinite, is_finite
 from muster.engine.parts.layout import Layout, is_shard, local_part
 from muster.engine.reading.transfer import HostCopies
-from muster.runs.files import RunError, replacing, sync, write_json, writing
+from muster.runs.files import RunError, replacing, write_json, writing
 from muster.runs.folder import RunFolder
 
 from .reading import FORMAT, published, step_of

@@ -22,6 +22,7 @@ import torch
 from muster import dist
 from muster.engine.batches import Batches
 from muster.engine.config import EvalConfig
+from muster.engine.parts.nested import leaves
 from muster.engine.parts.observer import Observer
 from muster.engine.parts.seeds import seed_all
 from muster.engine.reading.loading import load
@@ -31,8 +32,6 @@ from muster.engine.reading.sources import read as read_draws
 from muster.engine.reading.streams import as_shards, read_shard
 from muster.engine.task import Shards, Task
 from muster.errors import InputError
-
-from .fingerprints import leaves
 
 log = logging.getLogger(__name__)
 

@@ -2,7 +2,7 @@
 
 import functools
 import hashlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any, TypeVar
 
 import torch
@@ -86,15 +86,6 @@ def joint_fingerprints(tensors: Mapping[str, Any]) -> dict[str, str]:
                 total = totals[name].get(chunk, 0) + value
                 totals[name][chunk] = (total + (1 << 63)) % (1 << 64) - (1 << 63)  # as in int64
     return {name: _digest(tensor, list(totals[name].values())) for name, tensor in tensors.items()}
-
-
-def leaves(state: Any, path: str = "") -> Iterator[tuple[str, Any]]:
-    """Each value in nested dicts, lists and tuples, with its path."""
-    if isinstance(state, Mapping | list | tuple):
-        for key, item in state.items() if isinstance(state, Mapping) else enumerate(state):
-            yield from leaves(item, f"{path}/{key}" if path else str(key))
-    else:
-        yield path, state
 
 
 def digests(values: Mapping[str, Any]) -> dict[str, Any]:

@@ -19,11 +19,11 @@ KEEPS_REMAINDER = re.compile("kahan|compensat|stochastic|master", re.IGNORECASE)
 
 
 class TargetGuard:
-    """Refuses a long row of steps in which the loss counts nothing."""
+    """Refuses a long streak of steps in which the loss counts nothing."""
 
     def __init__(self) -> None:
         self.in_a_row = 0
-        self.longest = 0  # of the rows that have ended. Where targets are rare, rows are long.
+        self.longest = 0  # of the streaks that have ended. They are long where targets are rare.
 
     def note(self, number: int, is_empty: bool, is_last: bool) -> None:
         """Takes in a step, and raises if it is one empty step too many."""

@@ -12,13 +12,19 @@ from typing import Any
 from muster import dist
 from muster.engine.batches import Batch
 from muster.engine.parallel import Strategy
-from muster.engine.parts.model import extra_states
-from muster.engine.parts.module_state import Attributes, Changes, set_attributes
+from muster.engine.parts.module_state import (
+    Attributes,
+    Changes,
+    extra_states,
+    set_attributes,
+    set_extra_states,
+)
+from muster.engine.parts.nested import leaves
 from muster.engine.parts.observer import Observer
 from muster.engine.parts.step import Step
 from muster.errors import InputError
 
-from .fingerprints import digests, leaves
+from .fingerprints import digests
 
 log = logging.getLogger(__name__)
 
@@ -125,6 +131,5 @@ class PassGuard(Observer):
             parameter.requires_grad_(flags[name])
             if name in values:
                 parameter.detach().copy_(values[name])
-        for name, state in extra.items():
-            self.model.get_submodule(name).set_extra_state(state)
+        set_extra_states(self.model, extra)
         set_attributes(self.model, new_attributes, self.strategy.device)

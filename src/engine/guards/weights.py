@@ -11,10 +11,11 @@ from muster.dist.monitor.hub import name_ranks
 from muster.engine.checkpoint.model_state import ModelState
 from muster.engine.parts.layout import is_shard
 from muster.engine.parts.loss import Loss
+from muster.engine.parts.nested import leaves
 from muster.engine.parts.observer import Observer
 from muster.errors import InputError
 
-from .fingerprints import digests, leaves
+from .fingerprints import digests
 
 WEIGHT_CAUSE = (
     "Something changes it on one rank only, as score() would, or from that rank's own samples, as "

@@ -126,7 +126,7 @@ def values_of(tensor: Any) -> Any:
 
 
 def own_rows(length: int, rank: int | None = None) -> range:
-    """A rank's share of so many rows, as FSDP divides them; by default, this rank's."""
+    """A rank's part of so many rows, as FSDP divides them; by default, this rank's."""
     rank = dist.get_rank() if rank is None else rank
     most = -(-length // dist.get_world_size())
     return range(min(rank * most, length), min((rank + 1) * most, length))

@@ -105,8 +105,8 @@ class Blame:
     def bad_by_themselves(self, draws: list[Draw], step: Step) -> list[Draw]:
         """Tries each sample alone. Under FSDP all ranks must make equally many forward passes."""
         rank, world_size = dist.get_dist_info()
-        shares = split_evenly(range(len(draws)), world_size)
-        unreadable = [row for row in shares[rank] if isinstance(read([draws[row]])[0], Unreadable)]
+        parts = split_evenly(range(len(draws)), world_size)
+        unreadable = [row for row in parts[rank] if isinstance(read([draws[row]])[0], Unreadable)]
         left_out = {row for theirs in dist.all_gather(unreadable) for row in theirs}
         rows = [row for row in range(len(draws)) if row not in left_out]
         snapshot = Snapshot(

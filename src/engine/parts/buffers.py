@@ -11,7 +11,7 @@ from muster.engine.guards.fingerprints import fingerprints
 from muster.errors import InputError
 
 from . import private
-from .module_state import is_writable
+from .module_state import is_writable, saved_buffers
 
 Place = tuple[nn.Module, str]  # A module may replace a buffer, so it is looked up each time.
 
@@ -29,8 +29,7 @@ class Buffers:
         return {
             (module, name): buffer
             for module in self.modules
-            for name, buffer in private.own_buffers(module).items()
-            if name not in private.unsaved_buffer_names(module)
+            for name, buffer in saved_buffers(module).items()
         }
 
     def named(self) -> dict[str, Tensor]:
@@ -50,7 +49,7 @@ class Buffers:
     def require_same(self, outcomes: list[dict[str, str]]) -> None:
         """Raises for a buffer in which lanes or ranks differ. Every rank must call it.
 
-        `outcomes` has the `fingerprints` after each of this rank's shares of the batch.
+        `outcomes` has the `fingerprints` after each of this rank's parts of the batch.
         """
         if not self.exist:
             return

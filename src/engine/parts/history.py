@@ -1,4 +1,4 @@
-"""The rows of metrics.jsonl. The best step and early stopping follow from them, with no state."""
+"""The lines of metrics.jsonl. The best step and early stopping follow from them, with no state."""
 
 import copy
 import signal
@@ -17,7 +17,7 @@ from muster.runs.folder import RunFolder
 from muster.runs.loggers import Loggers
 
 from .media import save_media
-from .rows import Row
+from .step_log import Line
 
 
 class History:
@@ -27,7 +27,7 @@ class History:
     """
 
     def __init__(self, run: RunFolder, objective: Objective, step: int, forked_at: int) -> None:
-        """Reads the rows up to `step`. Those up to `forked_at` are another run's: they never win.
+        """Reads the lines up to `step`. Those up to `forked_at` are another run's: they never win.
 
         Every rank must call it.
         """
@@ -39,15 +39,15 @@ class History:
         self.metrics: Metrics = {}  # of the latest evaluation
         self.scores: dict[int, float | None] = {}  # the objective by step, larger being better
         self.main = dist.is_main_process()
-        for row in dist.broadcast_object(run.rows() if self.main else None):
-            if row["step"] <= step:
-                self._note(row)
+        for line in dist.broadcast_object(run.lines() if self.main else None):
+            if line["step"] <= step:
+                self._note(line)
         self.loggers: Loggers | None = None
         self.was_opened = False
         self.waiting: list[Callable[[], object]] | None = []
 
     def open(self, make_loggers: Callable[[int], Loggers]) -> None:
-        """Drops the rows that the run will write again, and writes what has waited."""
+        """Drops the lines that the run will write again, and writes what has waited."""
         self.was_opened = True
         waiting = self.waiting or []
         self.waiting = None
@@ -68,10 +68,10 @@ class History:
         elif self.main and self.waiting is not None:
             self.waiting.append(partial(action, *arguments, **options))
 
-    def add(self, row: Row, speed: dict[str, float]) -> None:
-        """Writes a row. Only the loggers get `speed`, which depends on the clock."""
-        self._note(row)
-        self.write(self._write_row, row, speed)
+    def add(self, line: Line, speed: dict[str, float]) -> None:
+        """Writes a line. Only the loggers get `speed`, which depends on the clock."""
+        self._note(line)
+        self.write(self._write_line, line, speed)
 
     def add_media(self, step: int, name: str, value: Any) -> None:
         """Writes text or a picture."""
@@ -79,25 +79,25 @@ class History:
             value = value.detach().clone() if isinstance(value, Tensor) else copy.deepcopy(value)
         self.write(self._write_media, step, name, value)
 
-    def _write_row(self, row: Row, speed: dict[str, float]) -> None:
+    def _write_line(self, line: Line, speed: dict[str, float]) -> None:
         assert self.loggers
-        self.run.append_row(row)
-        self.loggers.log(row | {f"speed/{name}": value for name, value in speed.items()})
+        self.run.append_line(line)
+        self.loggers.log(line | {f"speed/{name}": value for name, value in speed.items()})
 
     def _write_media(self, step: int, name: str, value: Any) -> None:
         assert self.loggers
         self.loggers.log_media(step, name, save_media(self.run, step, name, value))
 
-    def _note(self, row: Row) -> None:
-        self.last_step = row["step"]
-        metrics = {key[5:]: value for key, value in row.items() if key.startswith("eval/")}
+    def _note(self, line: Line) -> None:
+        self.last_step = line["step"]
+        metrics = {key[5:]: value for key, value in line.items() if key.startswith("eval/")}
         if not metrics:
             return
         self.metrics = metrics
         score = metrics.get(self.objective.metric or "")
         if score is not None and self.objective.mode == "min":
             score = -score
-        self.scores[row["step"]] = score
+        self.scores[line["step"]] = score
 
     def best_of(self, steps: Iterable[int | None]) -> int | None:
         """Which of these steps has the best objective. The earlier one wins a tie."""

@@ -24,7 +24,7 @@ class Hooks:
         self.seed = seed
         self.device = device
         self.defined = {name for name in TASK_HOOKS if defines(task, name)}
-        # Autograd would call a parameter's hooks with a micro-batch's share of a summed loss.
+        # Autograd would call a parameter's hooks with a micro-batch's part of a summed loss.
         # They were written for the mean over the whole batch, so they wait for that.
         self.on_gradient: list[tuple[str, private.Hooks]] = []
         self.on_parameter: list[tuple[str, private.Hooks]] = []

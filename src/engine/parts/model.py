@@ -77,15 +77,6 @@ def _frozen_norms(model: nn.Module) -> set[str]:
     return names
 
 
-def extra_states(model: nn.Module) -> dict[str, Any]:
-    """What `get_extra_state` gives, by the name of each module that has it."""
-    return {
-        name: module.get_extra_state()
-        for name, module in model.named_modules()
-        if type(module).get_extra_state is not nn.Module.get_extra_state
-    }
-
-
 class Modes:
     """Which of a model's modules are in eval mode while it trains."""
 

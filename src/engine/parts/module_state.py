@@ -22,11 +22,33 @@ from muster.errors import InputError
 
 from . import private
 from .layout import local_part
+from .nested import leaves
 
 Changes = dict[str, dict[str, Any]]  # by the module's name, and then by the attribute's
 
 LARGEST_MASK = 1 << 16  # elements of one byte; beyond that it is a constant, or packed weights
 TORCHS_OWN = frozenset(vars(nn.Module()))
+
+
+def extra_states(model: nn.Module) -> dict[str, Any]:
+    """What `get_extra_state` gives, by the name of each module that has it."""
+    return {
+        name: module.get_extra_state()
+        for name, module in model.named_modules()
+        if type(module).get_extra_state is not nn.Module.get_extra_state
+    }
+
+
+def set_extra_states(model: nn.Module, states: dict[str, Any]) -> None:
+    """The reverse of `extra_states`."""
+    for name, state in states.items():
+        model.get_submodule(name).set_extra_state(state)
+
+
+def saved_buffers(module: nn.Module) -> dict[str, Tensor | None]:
+    """The module's own buffers that belong in its state dict, with those that are still None."""
+    unsaved = private.unsaved_buffer_names(module)
+    return {name: one for name, one in private.own_buffers(module).items() if name not in unsaved}
 
 
 class SetUp:
@@ -207,9 +229,8 @@ def _is_state(tensor: Tensor) -> bool:
 
 def _has_graph(value: Any) -> bool:
     """Whether it holds an activation, which the next forward pass will replace."""
-    tables = [[value], *_tables_in([value], set())]
-    leaves = (leaf for table in tables for leaf in private.leaves(table))
-    return any(isinstance(leaf, Tensor) and leaf.grad_fn is not None for leaf in leaves)
+    tables = [value, *_tables_in([value], set())]
+    return any(isinstance(leaf, Tensor) and leaf.grad_fn is not None for _, leaf in leaves(tables))
 
 
 def set_attributes(model: nn.Module, changes: Changes, device: torch.device) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 
 add_each_ = torch._foreach_add_
 copy_each_ = torch._foreach_copy_
@@ -17,7 +17,6 @@ lerp_each_ = torch._foreach_lerp_
 multiply_each_ = torch._foreach_mul_
 zero_each_ = torch._foreach_zero_
 
-leaves = tree_leaves
 map_only = tree_map_only
 no_torch_function: Any = torch._C._disabled_torch_function_impl
 to_copy = torch.ops.aten._to_copy.default

@@ -10,8 +10,7 @@ from muster.engine.guards.fingerprints import fingerprints
 from muster.errors import InputError
 
 from .layout import local_part
-from .model import extra_states
-from .module_state import Snapshot
+from .module_state import Snapshot, extra_states, set_extra_states
 from .step import Step
 
 
@@ -59,8 +58,7 @@ class Rollback:
                 f"Step {step.number} is bad, and cannot be skipped, since its forward pass has "
                 f"changed {self.surprises[0]}. Make that change in the task's after_step()."
             )
-        for name, extra in self.extra_states.items():
-            self.model.get_submodule(name).set_extra_state(extra)
+        set_extra_states(self.model, self.extra_states)
         self.snapshot.restore()
         for parameter, value in self.values.items():
             local_part(parameter).copy_(value)

@@ -82,7 +82,7 @@ class SampleSkips:
     def remedy(self, needed: int) -> str:
         limit = roomy_limit(needed)
         keys = f"resume={self.run.path} train.max_bad_samples={limit}"
-        return f"Mend it, or leave out up to {limit} such samples with {keys}."
+        return f"Fix it, or leave out up to {limit} such samples with {keys}."
 
     def record(self, sample: Unreadable, number: int) -> None:
         name = sample.name

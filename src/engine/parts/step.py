@@ -19,7 +19,7 @@ class Step:
     optimizers: list[Optimizer]
     save_media: Callable[[int, str, Any], None]
     samples: int = 0  # in the global batch
-    logged: bool = True  # whether the step gets a row in metrics.jsonl
+    logged: bool = True  # whether the step gets a line in metrics.jsonl
     audited: bool = False  # whether the guards watch its forward passes
     phase: str = ""  # the name of the phase that is under way
     features: dict[str, Tensor] = field(default_factory=dict)  # of the global batch, detached
@@ -36,9 +36,9 @@ class Step:
         return {phase: sums[1] for phase, sums in self.sums.items()}
 
     def log(self, name: str, value: Any) -> None:
-        """Puts a number in this step's row as `train/NAME`, or text or a picture in `samples/`.
+        """Puts a number in this step's line as `train/NAME`, or text or a picture in `samples/`.
 
-        A number is dropped, with no wait for the device, if the step has no row.
+        A number is dropped, with no wait for the device, if the step has no line.
         """
         shape = getattr(value, "shape", None)
         is_number = isinstance(value, Real) or shape in ((), (1,))

@@ -1,6 +1,6 @@
 """What a dataset is made of: the `Records` inside a Subset, a ConcatDataset or a user's wrapper.
 
-A dataset tells of its files through two optional methods, `block_layout` and `shard_checksums`.
+A dataset tells of its files through two optional methods, `chunk_layout` and `shard_checksums`.
 """
 
 from collections.abc import Callable, Iterator, Mapping
@@ -13,7 +13,7 @@ from muster import dist
 from muster.data import cache
 from muster.engine.task import Shards
 
-from .orders import Blocks
+from .orders import Chunks
 
 LONGEST_LIST = 100_000  # A longer one holds samples, not datasets.
 
@@ -53,36 +53,36 @@ def all_datasets(data: Any) -> Iterator[Any]:
                 waiting.append(inner)
 
 
-def blocks_of(data: Any, known: dict[int, Blocks | None] | None = None) -> Blocks | None:
-    """None if the dataset has no blocks. A wrong guess about a wrapper costs only speed."""
+def chunks_of(data: Any, known: dict[int, Chunks | None] | None = None) -> Chunks | None:
+    """None if the dataset has no chunks. A wrong guess about a wrapper costs only speed."""
     known = {} if known is None else known
     if id(data) not in known:
         known[id(data)] = None  # Datasets may refer to each other.
-        blocks = _guess_blocks(data, known)
-        if blocks and 0 < blocks.lengths.sum() == len(data):
-            known[id(data)] = blocks
+        chunks = _guess_chunks(data, known)
+        if chunks and 0 < chunks.lengths.sum() == len(data):
+            known[id(data)] = chunks
     return known[id(data)]
 
 
-def _guess_blocks(data: Any, known: dict[int, Blocks | None]) -> Blocks | None:
-    if hasattr(type(data), "block_layout"):
-        return Blocks(*data.block_layout())
+def _guess_chunks(data: Any, known: dict[int, Chunks | None]) -> Chunks | None:
+    if hasattr(type(data), "chunk_layout"):
+        return Chunks(*data.chunk_layout())
     if isinstance(data, Subset):
-        whole = blocks_of(data.dataset, known)
+        whole = chunks_of(data.dataset, known)
         return whole and _subset(whole, np.asarray(data.indices, np.int64))
-    parts = [blocks for inner in inner_datasets(data) if (blocks := blocks_of(inner, known))]
+    parts = [chunks for inner in inner_datasets(data) if (chunks := chunks_of(inner, known))]
     return _concatenate(parts) if parts else None
 
 
-def _subset(whole: Blocks, indices: np.ndarray) -> Blocks:
+def _subset(whole: Chunks, indices: np.ndarray) -> Chunks:
     ends = np.cumsum(whole.lengths)
     places = indices % ends[-1] if whole.members is None else np.argsort(whole.members)[indices]
-    block_of = np.searchsorted(ends, places, side="right")
-    used, lengths = np.unique(block_of, return_counts=True)
-    return Blocks(lengths, whole.shards[used], whole.window, np.argsort(block_of, kind="stable"))
+    chunk_of = np.searchsorted(ends, places, side="right")
+    used, lengths = np.unique(chunk_of, return_counts=True)
+    return Chunks(lengths, whole.shards[used], whole.window, np.argsort(chunk_of, kind="stable"))
 
 
-def _concatenate(parts: list[Blocks]) -> Blocks:
+def _concatenate(parts: list[Chunks]) -> Chunks:
     shards = []
     members = []
     first_shard = first_index = 0
@@ -96,7 +96,7 @@ def _concatenate(parts: list[Blocks]) -> Blocks:
             )
         first_shard += part.shards.max() + 1
         first_index += length
-    return Blocks(
+    return Chunks(
         np.concatenate([part.lengths for part in parts]),
         np.concatenate(shards),
         min(part.window for part in parts),

@@ -11,7 +11,7 @@ import numpy as np
 from muster.engine.parts.seeds import seed_of
 
 FEISTEL_ROUNDS = 8
-BLOCKS_IN_A_BATCH = 8  # at least, if the window has so many
+CHUNKS_IN_A_BATCH = 8  # at least, if the window has so many
 MOST_TURNS = 4
 
 
@@ -68,32 +68,32 @@ def _hash(values: np.ndarray) -> np.ndarray:
     return values ^ (values >> np.uint64(31))
 
 
-class Blocks(NamedTuple):
-    """How a dataset lies on disk: in blocks of samples that are read together."""
+class Chunks(NamedTuple):
+    """How a dataset lies on disk: in chunks of samples that are read together."""
 
     lengths: np.ndarray
-    shards: np.ndarray  # the number of each block's file
-    window: int  # how many blocks the dataset keeps in memory
-    members: np.ndarray | None = None  # the indices, block after block, if not 0, 1, 2...
+    shards: np.ndarray  # the number of each chunk's file
+    window: int  # how many chunks the dataset keeps in memory
+    members: np.ndarray | None = None  # the indices, chunk after chunk, if not 0, 1, 2...
 
 
-class BlockOrder:
-    """Shuffles the blocks, and then the samples of one window of blocks at a time.
+class ChunkOrder:
+    """Shuffles the chunks, and then the samples of one window of chunks at a time.
 
-    A block's samples go to the same rows of the batch, step after step. So it is needed by about
+    A chunk's samples go to the same rows of the batch, step after step. So it is needed by about
     one rank, whatever their number, and is not read by all.
     """
 
-    def __init__(self, blocks: Blocks, batch_size: float, first: int, *key: object) -> None:
+    def __init__(self, chunks: Chunks, batch_size: float, first: int, *key: object) -> None:
         """A step takes `batch_size` samples, and the steps before this epoch took `first`."""
-        self.blocks = blocks
+        self.chunks = chunks
         self.batch_size = batch_size
         self.first = first
         self.key = key
-        self.block_starts = np.cumsum(blocks.lengths) - blocks.lengths
-        count = math.ceil(len(blocks.lengths) / blocks.window)
-        self.windows = np.array_split(_spread(blocks.shards, _generator(*key)), count)
-        self.starts = np.cumsum([0, *(blocks.lengths[window].sum() for window in self.windows)])
+        self.chunk_starts = np.cumsum(chunks.lengths) - chunks.lengths
+        count = math.ceil(len(chunks.lengths) / chunks.window)
+        self.windows = np.array_split(_spread(chunks.shards, _generator(*key)), count)
+        self.starts = np.cumsum([0, *(chunks.lengths[window].sum() for window in self.windows)])
         self.current = -1
         self.table = np.arange(0)  # the current window's indices
 
@@ -111,30 +111,30 @@ class BlockOrder:
         """The indices of one window, in the order of reading."""
         window = self.windows[number]
         generator = _generator(*self.key, number)
-        lengths = self.blocks.lengths
-        shuffled = [self.block_starts[one] + generator.permutation(lengths[one]) for one in window]
+        lengths = self.chunks.lengths
+        shuffled = [self.chunk_starts[one] + generator.permutation(lengths[one]) for one in window]
         indices = np.concatenate(shuffled)
         places = self.first + self.starts[number] + np.arange(len(indices))
         rows = places % (self.batch_size * self._turns(len(window)))
         table = np.empty_like(indices)
         table[np.argsort(rows, kind="stable")] = indices
-        return table if self.blocks.members is None else self.blocks.members[table]
+        return table if self.chunks.members is None else self.chunks.members[table]
 
-    def _turns(self, blocks: int) -> int:
-        """A block serves one step in so many.
+    def _turns(self, chunks: int) -> int:
+        """A chunk serves one step in so many.
 
         Loader workers take the steps in turn, so this spares most of them from reading it too.
         """
         turns = 1
-        while turns < MOST_TURNS and blocks >= 2 * turns * BLOCKS_IN_A_BATCH:
+        while turns < MOST_TURNS and chunks >= 2 * turns * CHUNKS_IN_A_BATCH:
             turns *= 2
-        while turns * self.batch_size < blocks:  # Small batches still draw on the whole window.
+        while turns * self.batch_size < chunks:  # Small batches still draw on the whole window.
             turns *= 2
         return turns
 
 
 def _spread(shards: np.ndarray, generator: np.random.RandomState) -> np.ndarray:
-    """A random order of the blocks, in which those of each shard are spread over the epoch."""
+    """A random order of the chunks, in which those of each shard are spread over the epoch."""
     by_shard = np.lexsort((generator.random_sample(len(shards)), shards))
     counts = np.bincount(shards)
     sorted_shards = shards[by_shard]

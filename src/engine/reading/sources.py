@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 from muster.data.mixture import Mixture
 from muster.errors import InputError
 
-from .contents import all_datasets, blocks_of
-from .orders import BlockOrder, KeyedOrder, Order, TableOrder
+from .contents import all_datasets, chunks_of
+from .orders import ChunkOrder, KeyedOrder, Order, TableOrder
 from .samples import Name, locate, try_samples
 
 
@@ -30,7 +30,7 @@ class Source:
         self.seed = seed
         self.name = name
         self.keyed = keyed
-        self.blocks = blocks_of(data)
+        self.chunks = chunks_of(data)
         self.orders: dict[int, Order] = {}  # of one epoch at a time
 
     def draw(self, epoch: int, start: int, stop: int) -> list["Draw"]:
@@ -43,10 +43,10 @@ class Source:
 
     def shuffle(self, epoch: int) -> Order:
         key = self.key("order", epoch)
-        if self.blocks:
+        if self.chunks:
             # In a mixture, an epoch may start in the middle of a batch.
             first = 0 if self.name is None else epoch * self.length
-            return BlockOrder(self.blocks, self.batch_size, first, *key)
+            return ChunkOrder(self.chunks, self.batch_size, first, *key)
         return KeyedOrder(self.length, *key) if self.keyed else TableOrder(self.length, *key)
 
     def key(self, purpose: str, epoch: int) -> tuple[object, ...]:
@@ -57,14 +57,14 @@ class Source:
 def share_windows(sources: list[Source]) -> None:
     """Sources that are parts of one dataset must together fit in what it keeps in memory."""
     insides = [
-        {id(inner) for inner in all_datasets(source.data) if hasattr(type(inner), "block_layout")}
+        {id(inner) for inner in all_datasets(source.data) if hasattr(type(inner), "chunk_layout")}
         for source in sources
     ]
     users = Counter(inner for inside in insides for inner in inside)
     for source, inside in zip(sources, insides, strict=True):
-        if source.blocks:
-            window = source.blocks.window // max(users[inner] for inner in inside)
-            source.blocks = source.blocks._replace(window=max(window, 1))
+        if source.chunks:
+            window = source.chunks.window // max(users[inner] for inner in inside)
+            source.chunks = source.chunks._replace(window=max(window, 1))
 
 
 class Draw(NamedTuple):

@@ -1,12 +1,12 @@
 """Copies between the host and the device, which block only where the backend knows no better."""
 
-import copy
 import dataclasses
 import functools
-from collections.abc import Callable, MutableMapping
 from typing import Any
 
 import torch
+
+from muster.engine.parts.nested import map_movable
 
 
 @functools.cache
@@ -44,7 +44,7 @@ def to_device(batch: Any, device: torch.device, copy: bool = False) -> Any:
 
     if device.type == "cpu" and not copy:
         return batch
-    return _map_movable(move, batch)
+    return map_movable(move, batch)
 
 
 def _pinned(part: Any) -> Any:
@@ -55,26 +55,6 @@ def _pinned(part: Any) -> Any:
     return (part if part.is_contiguous() or part.is_pinned() else part.clone()).pin_memory()
 
 
-def _map_movable(change: Callable[[Any], Any], batch: Any) -> Any:
-    """A copy of `batch`, changed in each part that has a `to`, as tensors do."""
-    if isinstance(batch, MutableMapping):
-        changed = copy.copy(batch)
-        for key, value in batch.items():
-            changed[key] = _map_movable(change, value)
-        return changed
-    if hasattr(batch, "to"):
-        return change(batch)
-    if dataclasses.is_dataclass(batch) and not isinstance(batch, type):
-        record = copy.copy(batch)
-        for name in getattr(batch, "__dict__", None) or [f.name for f in dataclasses.fields(batch)]:
-            object.__setattr__(record, name, _map_movable(change, getattr(batch, name)))
-        return record
-    if isinstance(batch, list | tuple):
-        items = [_map_movable(change, item) for item in batch]
-        return batch._make(items) if hasattr(batch, "_make") else type(batch)(items)
-    return batch
-
-
 @dataclasses.dataclass
 class Parcel:
     """DataLoader's own pinning would skip dataclasses, make tuples lists, and fail on `expand`."""
@@ -82,7 +62,7 @@ class Parcel:
     item: Any
 
     def pin_memory(self) -> "Parcel":
-        return Parcel(_map_movable(_pinned, self.item))
+        return Parcel(map_movable(_pinned, self.item))
 
 
 class HostCopies:

@@ -48,24 +48,24 @@ class RowGatherer:
 def _all_gather_rows(
     parts: list[Features], layout: Layout, rows_by_rank: list[int], device: torch.device
 ) -> Features:
-    # As bytes, tensors of any type travel in one message. Shorter shares are padded.
+    # As bytes, tensors of any type travel in one message. Shorter parts are padded.
     widths = [math.prod(shape) * dtype.itemsize for shape, dtype in layout.values()]
     own = torch.empty(max(rows_by_rank), sum(widths), dtype=torch.uint8, device=device)
     for name, columns in zip(layout, own.split(widths, 1) if widths else [], strict=True):
         if parts:
             rows = torch.cat([part[name].detach().to(device) for part in parts])
             columns[: len(rows)] = rows.flatten().view(torch.uint8).view(len(rows), -1)
-    shares = [own]
+    received = [own]
     if len(rows_by_rank) > 1:
-        shares = [torch.empty_like(own) for _ in rows_by_rank]
+        received = [torch.empty_like(own) for _ in rows_by_rank]
         with dist.waiting("the all-gather of features"):
-            td.all_gather(shares, own)
+            td.all_gather(received, own)
 
     joined: Features = {}
     start = 0
     for (name, (shape, dtype)), width in zip(layout.items(), widths, strict=True):
-        pairs = zip(shares, rows_by_rank, strict=True)
-        columns = torch.cat([share[:count, start : start + width] for share, count in pairs])
+        pairs = zip(received, rows_by_rank, strict=True)
+        columns = torch.cat([part[:count, start : start + width] for part, count in pairs])
         joined[name] = columns.flatten().view(dtype).view(len(columns), *shape)
         start += width
     return joined

@@ -19,8 +19,7 @@ from muster.engine.batches import Batch
 from muster.engine.lazy.deferred import Deferred, own_rows, read, realize, tags
 from muster.engine.parallel import Forward, Strategy, add_sums, divisor
 from muster.engine.parts import private
-from muster.engine.parts.model import extra_states
-from muster.engine.parts.module_state import Attributes, set_attributes
+from muster.engine.parts.module_state import Attributes, extra_states, set_attributes
 from muster.errors import InputError
 
 from .buckets import SUMS

@@ -1,6 +1,6 @@
 """Evaluates a model in shards, although the ranks make different forward passes.
 
-FSDP needs all ranks to call the same blocks in the same order, which uneven shares and `generate`
+FSDP needs all ranks to call the same blocks in the same order, which uneven batches and `generate`
 do not. Here a rank asks for the block that it needs, and all ranks send their rows of it, also
 those that need another or have finished. So no sample is repeated or made up to keep them in step.
 """

@@ -5,9 +5,9 @@ import shutil
 import pytest
 import torch
 import transformers
-from engine.test_language_model import TEXT, reference_loss
 from engine.toys import assert_close, column
 from peft import AutoPeftModelForCausalLM
+from tasks.test_language_model import TEXT, reference_loss
 from tokenizers.pre_tokenizers import ByteLevel
 
 import support

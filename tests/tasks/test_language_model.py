@@ -94,7 +94,7 @@ def test_a_file_as_users_save_it_reads_alike(file, content, encoding):
     [
         (TEXT.encode("utf-16"), "data.encoding"),
         (TEXT.encode("cp1252"), "byte 0xc5 in position 12.*data.encoding"),
-        ("plain".encode("utf-16-le"), "UTF-16"),
+        ("plain".encode("utf-16-le"), "data.encoding"),
         (b" \r\n", "holds no text"),
         (None, "No such file"),
     ],

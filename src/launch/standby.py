@@ -1,7 +1,7 @@
 """Requeues a job with `dist.min_nodes` that has lost the node of its batch script.
 
 Such a job is submitted with --no-kill, and SLURM then no longer requeues it for any node. So a
-guard runs on a second node: `python -m muster.launch.guard RUN/slurm/job.json BATCH_NODE`.
+standby runs on a second node: `python -m muster.launch.standby RUN/slurm/job.json BATCH_NODE`.
 """
 
 import os
@@ -26,17 +26,17 @@ PAUSE_SECONDS = 30  # between questions to the controller, which a whole site sh
 
 
 @contextmanager
-def posted(job: Job, allocation: Allocation) -> Iterator[None]:
-    """Keeps a guard on another node, if the job needs one."""
+def running(job: Job, allocation: Allocation) -> Iterator[None]:
+    """Keeps a standby on another node, if the job needs one."""
     here = os.environ["SLURMD_NODENAME"]
     outlives_a_node = (job.dist.min_nodes or allocation.size) < allocation.size
     others = [node for node in allocation.nodes() if node != here] if outlives_a_node else []
     if not others:  # SLURM requeues a job that loses its only node.
         yield
         return
-    guard = sys.executable, "-P", "-m", __name__, str(job.run.path / "slurm" / "job.json"), here
+    standby = sys.executable, "-P", "-m", __name__, str(job.run.path / "slurm" / "job.json"), here
     step = subprocess.Popen(
-        srun.on_node(others[-1], *guard),
+        srun.on_node(others[-1], *standby),
         env=srun.for_some_nodes(os.environ),
         stdout=subprocess.DEVNULL,
         stderr=subprocess.DEVNULL,

@@ -18,7 +18,7 @@ from .streaming import Stored, as_bytes
 T = TypeVar("T")
 
 
-def share(state: T, layout: Layout) -> T:
+def broadcast_deferred(state: T, layout: Layout) -> T:
     """Rank 0's `state`, in which deferred tensors stay so. Every rank must call it.
 
     Reading one is then a broadcast over the device's backend, so all ranks must read the same ones

@@ -1,4 +1,4 @@
-"""From the steps' losses to rows of metrics.jsonl. Only making a row waits for the device."""
+"""From the steps' losses to lines of metrics.jsonl. Only making a line waits for the device."""
 
 import logging
 import math
@@ -19,7 +19,7 @@ from .step import Step, as_float
 
 log = logging.getLogger(__name__)
 
-Row = dict[str, Any]
+Line = dict[str, Any]
 RESERVED = ("loss", "lr", "grad_norm", "loss_scale")
 
 
@@ -41,7 +41,7 @@ class StepLog(Observer):
         self.targets = TargetGuard()
 
     def after_step(self, step: Step) -> None:
-        """Keeps a step's losses, to look at with the next row."""
+        """Keeps a step's losses, to look at with the next line."""
         number = step.number
         if step.skipped:
             return
@@ -85,8 +85,8 @@ class StepLog(Observer):
         if strategy.any_rank(not all(map(is_finite, strategy.parameters.trained.values()))):
             raise BadStep("The gradient is not finite", step.number)
 
-    def make(self, step: Step) -> Row:
-        """The step's row. Every rank must call it."""
+    def make(self, step: Step) -> Line:
+        """The step's line. Every rank must call it."""
         columns: dict[str, Any] = {}
         terms = {}
         for phase, sums in step.sums.items():
@@ -101,23 +101,23 @@ class StepLog(Observer):
             columns[name] = as_float(norm)
         if self.scaler.is_enabled():
             columns["loss_scale"] = self.scale
-        row: Row = {"step": step.number}
-        row |= {f"train/{name}": _finite_or_none(value) for name, value in columns.items()}
+        line: Line = {"step": step.number}
+        line |= {f"train/{name}": _finite_or_none(value) for name, value in columns.items()}
         for loss, named in terms.items():
-            self.extend(row, named, "term" if loss is self.first else loss.phase.name)
-        self.extend(row, step.numbers, "logged")
-        return row
+            self.extend(line, named, "term" if loss is self.first else loss.phase.name)
+        self.extend(line, step.numbers, "logged")
+        return line
 
-    def extend(self, row: Row, numbers: dict[str, float], suffix: str) -> None:
+    def extend(self, line: Line, numbers: dict[str, float], suffix: str) -> None:
         """Adds a task's own numbers. One whose name is taken gets the `suffix`."""
         for name, value in numbers.items():
             column = f"train/{name}"
-            if name in RESERVED or column in row:
+            if name in RESERVED or column in line:
                 column = f"{column}_{suffix}"
                 if column not in self.renamed and dist.is_main_process():
                     log.warning(f"The name {name} is taken, so it is logged as {column}.")
                 self.renamed.add(column)
-            row[column] = _finite_or_none(value)
+            line[column] = _finite_or_none(value)
 
     def state_dict(self) -> dict[str, int]:
         return {"overflows": self.overflows}

@@ -41,7 +41,7 @@ def is_stopped(pid: int) -> bool:
         return False
 
 
-class Sentry:
+class Supervisor:
     """Reads the watchdog's heartbeats from stdin, and kills the rank once they have stopped."""
 
     def __init__(self, orders: dict) -> None:
@@ -138,5 +138,5 @@ def say(text: str) -> None:
 
 
 if __name__ == "__main__":
-    Sentry(json.loads(sys.argv[1])).watch()
+    Supervisor(json.loads(sys.argv[1])).watch()
     os._exit(0)

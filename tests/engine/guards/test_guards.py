@@ -189,7 +189,7 @@ def test_a_copy_without_links_continues(tmp_path):
 
 def test_only_a_full_disk_is_said_to_be_full(tmp_path):
     (tmp_path / "model.safetensors").mkdir()
-    with pytest.raises(InputError, match=r"Is a directory.* Mend the folder"):
+    with pytest.raises(InputError, match=r"Is a directory.* Fix the folder"):
         run(tmp_path, Regression, "train.max_steps=1")
 
 
