@@ -1,4 +1,4 @@
-"""The smallest task: does a point lie inside a circle? docs/tutorial.md explains it."""
+"""The smallest task: does a point lie inside a circle? `muster new` writes it, with comments."""
 
 import torch
 import torch.nn.functional as F

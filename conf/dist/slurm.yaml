@@ -1,4 +1,4 @@
-# Joins an srun step, starts one in an allocation, or submits. See docs/slurm.md.
+# Joins an srun step, starts one in an allocation, or submits. See docs/launching.md.
 defaults:
   - auto
   - _self_

@@ -120,7 +120,7 @@ def report(verdicts: Iterable[tuple[str, Verdict]]) -> bool:
             print(_fitted(harmless(line)))
         sys.stdout.flush()
     if failures:
-        print(f"\n{failures} of the checks failed. docs/check.md explains each.")
+        print(f"\n{failures} of the checks failed. docs/tasks.md explains them.")
     else:
         print("\nThe promises hold for this task, as far as these few steps show.")
     return not failures

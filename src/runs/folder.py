@@ -1,4 +1,4 @@
-"""One job's folder. docs/run-folder.md describes every file."""
+"""One job's folder. docs/results.md describes every file."""
 
 import json
 import threading

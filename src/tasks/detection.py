@@ -1,4 +1,4 @@
-"""Object detection on COCO files, with any Hugging Face detector. See docs/detection.md."""
+"""Object detection on COCO files, with any Hugging Face detector. See docs/shipped-tasks.md."""
 
 import json
 import logging

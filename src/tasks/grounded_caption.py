@@ -1,4 +1,4 @@
-"""Captions whose phrases come with masks, scored as in GLaMM. See docs/grounded-caption.md."""
+"""Captions whose phrases come with masks, scored as in GLaMM. See docs/shipped-tasks.md."""
 
 import json
 import logging

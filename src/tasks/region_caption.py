@@ -1,4 +1,4 @@
-"""Captions the crop of each region. See docs/region-caption.md."""
+"""Captions the crop of each region. See docs/shipped-tasks.md."""
 
 import json
 import logging

@@ -1,4 +1,4 @@
-"""Finds photos by their captions, and captions by their photos. See docs/retrieval.md."""
+"""Finds photos by their captions, and captions by their photos. See docs/shipped-tasks.md."""
 
 import logging
 import math

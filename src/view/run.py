@@ -24,7 +24,7 @@ PROMISE = " The last checkpoint stands."  # Version 0.1 said so even where there
 
 @dataclass
 class Run:
-    """One object of `muster status --json`. docs/watching.md explains the fields."""
+    """One object of `muster status --json`. docs/results.md explains the fields."""
 
     path: Path
     status: str = "waiting"

@@ -1,6 +1,6 @@
 """`make test-gpu`: checks Muster on this machine's GPUs, and ends with a record of what passed.
 
-It installs nothing, downloads nothing and needs no pytest. docs/devices.md says what it does need.
+It installs nothing, downloads nothing and needs no pytest. docs/install.md says what it does need.
 The exit status is 0 only if every check ran and passed.
 """
 

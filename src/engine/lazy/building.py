@@ -70,7 +70,7 @@ def _warn_if_whole(model: nn.Module) -> None:
     if total > MUCH_MEMORY:
         log.warning(
             f"Every rank has built {total / 1e9:.1f} GB of the weights whole, such as "
-            f"{max(whole, key=whole.__getitem__)}. docs/large-models.md says how to avoid that."
+            f"{max(whole, key=whole.__getitem__)}. docs/training.md says how to avoid that."
         )
 
 
