@@ -1,4 +1,4 @@
-"""Datasets and readers. docs/data.md describes shards and mixtures, docs/shipped-tasks.md the rest."""
+"""Datasets and readers. docs/data.md and docs/shipped-tasks.md describe them."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any

@@ -20,7 +20,7 @@ from muster.errors import InputError
 from muster.runs.files import replacing
 from muster.runs.journal import Encoded
 
-from .task import Prediction
+Prediction = dict[str, Any]
 
 FILE = "predictions.jsonl"
 ARRAYS_SUFFIX = ".bin"

@@ -72,7 +72,7 @@ def test_a_file_that_musters_own_would_hide_is_refused(home):
         ("link", "taken by mine/link.py"),
         ("script", "taken by script.py"),
         ("digits", "Muster's own tasks"),
-        ("task", "taken by Muster"),
+        ("resolvers", "taken by Muster"),
         *((name, "a Python module") for name in ("random", "torch", "muster", "winreg")),
         *((name, "keyword") for name in ("class", "null", "True")),
         *((name, "identifier") for name in ("my-task", "2d", "../up", "", "a b", "größe", "_x")),

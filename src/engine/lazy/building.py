@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import safetensors
 import torch
@@ -15,7 +15,6 @@ from torch import Tensor, nn
 from muster import dist
 from muster.engine.checkpoint.streaming import open_tensors, size_of
 from muster.engine.parts import private
-from muster.engine.task import Task
 from muster.errors import InputError
 
 from .deferred import aten, computed, defer, realize, source_of, tags, watching
@@ -30,7 +29,15 @@ SMALLEST = 256  # elements of a tensor that is worth deferring
 MUCH_MEMORY = 10**9  # bytes
 
 
-def construct(task: Task, make: Callable[..., nn.Module], in_shards: bool) -> nn.Module:
+class Builder(Protocol):
+    """What `construct` needs of a task."""
+
+    deferred_init: bool | None
+
+    def build_model(self, make: Callable[..., nn.Module]) -> nn.Module: ...
+
+
+def construct(task: Builder, make: Callable[..., nn.Module], in_shards: bool) -> nn.Module:
     """The task's model. Load its weights next, and then shard it or call `materialize`.
 
     With `in_shards`, what `from_pretrained` would read stays in its files. So does what a

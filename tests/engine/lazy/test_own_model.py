@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 import torch
+from engine.lazy.large import WIDTH, Net
 from engine.toys import column
 from gpu import cards
-from shards.large import WIDTH, Net
 
 import muster
 import support
@@ -23,7 +23,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("shards")]
 
 def start(script, folder, ranks, *overrides, kill=""):
     command = support.ROOT / script, "--config-dir", HERE, f"hydra.run.dir={folder}"
-    env = {"PYTHONPATH": f"{support.ROOT}:{HERE.parent}", "KILL": kill}
+    env = {"PYTHONPATH": f"{support.ROOT}:{support.ROOT}/tests", "KILL": kill}
     return support.Process(*command, *local(ranks), *overrides, env=env)
 
 
@@ -112,7 +112,7 @@ def test_a_pickle_fills_it_and_a_new_head_is_the_same_on_any_ranks(tmp_path):
 
 
 def test_bf16_with_norms_and_no_whole_copy_that_stays(tmp_path):
-    options = "task._target_=shards.large.CountsCopies", "+model.normed=true"
+    options = "task._target_=engine.lazy.large.CountsCopies", "+model.normed=true"
     options += "train.precision=bf16", "eval.strategy=ddp"
     ways = {"ddp": "train.strategy=ddp", "fsdp": "train.strategy=fsdp"}
     ways["recomputed"] = "train.activation_checkpointing=true"
@@ -148,18 +148,18 @@ def test_on_the_simulated_device(alone, tmp_path):
 
 
 def test_score_may_not_run_a_model_in_shards(tmp_path):
-    process = train(tmp_path, 2, "task._target_=shards.large.RunsInScore").wait()
+    process = train(tmp_path, 2, "task._target_=engine.lazy.large.RunsInScore").wait()
     assert process.code == 1
     assert "eval.strategy=ddp" in result(tmp_path)["cause"]
 
 
 def test_a_model_on_the_meta_device_is_refused(tmp_path):
-    train(tmp_path, 2, "task._target_=shards.large.OnMeta").fails("deferred_init = True")
+    train(tmp_path, 2, "task._target_=engine.lazy.large.OnMeta").fails("deferred_init = True")
 
 
 def test_a_task_exports_in_its_own_way(sharded, tmp_path):
-    env = {"PYTHONPATH": f"{support.ROOT}:{HERE.parent}"}
-    own = "task._target_=shards.large.OwnExport"
+    env = {"PYTHONPATH": f"{support.ROOT}:{support.ROOT}/tests"}
+    own = "task._target_=engine.lazy.large.OwnExport"
     support.muster("export", sharded, tmp_path, own, env=env).ok()
     x = torch.randn(3, WIDTH)
     torch.testing.assert_close(torch.jit.load(tmp_path / "traced.pt")(x), muster.load(sharded)(x))

@@ -1,9 +1,9 @@
 # @package _global_
 task:
-  _target_: shards.large.Large
+  _target_: engine.lazy.large.Large
 
 model:
-  _target_: shards.large.Net
+  _target_: engine.lazy.large.Net
 
 optim:
   lr: 0.01
