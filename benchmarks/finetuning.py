@@ -58,18 +58,26 @@ def prepared() -> Iterator[Path]:
 
         manual = "".join(page.read_text() for page in sorted(ROOT.glob("docs/*.md")))
         words = [word for word in manual.split() if word.isascii() and word.isalpha()]
-        middle = len(words) // 2
+        held_out = 2 * EVAL_WINDOWS * CONTEXT
 
         def write(name: str, words: list[str], windows: int) -> None:
             tokens = tokenizer(" ".join(words), verbose=False)["input_ids"]
+            assert len(tokens) > windows * CONTEXT, "The manual is too short for this job."
             (folder / name).write_text(tokenizer.decode(tokens[: windows * CONTEXT + 1]))
 
         windows = STEPS * RANKS * BATCH
-        write("train.txt", words[:middle], windows)
-        write("eval.txt", words[middle:], EVAL_WINDOWS)
+        write("train.txt", words[:-held_out], windows)
+        write("eval.txt", words[-held_out:], EVAL_WINDOWS)
         order = np.random.RandomState(seed_of(0, "order", 0) >> 32).permutation(windows)
         (folder / "order.json").write_text(json.dumps(order.tolist()))
         yield folder
+
+
+def overrides(inputs: Path, every: int | None = EVERY) -> list[str]:
+    """Muster's side of the job, on what `prepared` has made."""
+    keys = [*JOB.split(), f"model.name={inputs}/model"]
+    keys += [f"data.text={inputs}/train.txt", f"data.eval_text={inputs}/eval.txt"]
+    return keys + [f"train.{key}_every={json.dumps(every)}" for key in ("checkpoint", "eval")]
 
 
 def run(side: str, inputs: Path, deaths: dict[int, int], every: int | None) -> Measurement:
@@ -77,14 +85,7 @@ def run(side: str, inputs: Path, deaths: dict[int, int], every: int | None) -> M
     with tempfile.TemporaryDirectory(dir=inputs) as name:
         folder = Path(name)
         if side == "Muster":
-            command = [
-                sys.executable,
-                ROOT / "train.py",
-                *JOB.split(),
-                f"model.name={inputs}/model",
-            ]
-            command += [f"data.text={inputs}/train.txt", f"data.eval_text={inputs}/eval.txt"]
-            command += [f"train.{key}_every={json.dumps(every)}" for key in ("checkpoint", "eval")]
+            command = [sys.executable, ROOT / "train.py", *overrides(inputs, every)]
             command += [f"hydra.run.dir={folder}/run"]
         else:
             command = [*harness.torchrun(RANKS, len(deaths)), "finetuning_peers.py", side, folder]

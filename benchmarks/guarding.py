@@ -21,7 +21,7 @@ from muster.engine import Task, evaluate, train
 from muster.engine.checkpoint import model_state
 from muster.engine.guards import data, learning, passes, resume, tallies, weights
 from muster.engine.parts import buffers, loss
-from muster.tasks import digits
+from muster.tasks import digits, language_model
 
 GUARDS = {
     train: ["check_training_data", "require_one_split", "require_storable"],
@@ -46,10 +46,11 @@ def timed(function: Callable[..., Any]) -> Callable[..., Any]:
         began = time.perf_counter()
         running.append(function)
         returned = function(*args, **kwargs)
+        seconds = time.perf_counter() - began
         running.pop()
         if not running and os.environ["RANK"] == "0":
             with open(os.environ["GUARD_SECONDS"], "a") as file:
-                print(time.perf_counter() - began, file=file)
+                print(seconds, file=file)
         return returned
 
     return wrapper
@@ -60,9 +61,14 @@ class TimesGuards(Task):
         for owner, names in GUARDS.items():
             for name in names:
                 setattr(owner, name, timed(getattr(owner, name)))
+        super().download()
 
 
 class Digits(TimesGuards, digits.Digits):
+    pass
+
+
+class LanguageModel(TimesGuards, language_model.LanguageModel):
     pass
 
 
@@ -103,7 +109,15 @@ def run(overrides: list[str]) -> tuple[float, float]:
 
 
 def guards(rounds: int) -> Iterator[harness.Row]:
-    for case, overrides in CASES.items():
+    import finetuning  # The ranks import this file too, and need none of the peers.
+
+    with finetuning.prepared() as inputs:
+        job = [*finetuning.overrides(inputs), "task._target_=guarding.LanguageModel"]
+        yield from measure(CASES | {"distilgpt2, 24 steps, 3 saves": job}, rounds)
+
+
+def measure(cases: dict[str, list[str]], rounds: int) -> Iterator[harness.Row]:
+    for case, overrides in cases.items():
         runs = [run(overrides) for _ in range(rounds)]
         whole = [seconds for seconds, _ in runs]
         unguarded = [seconds - guarding for seconds, guarding in runs]
