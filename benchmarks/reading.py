@@ -23,16 +23,18 @@ from functools import partial
 from itertools import islice
 from pathlib import Path
 from statistics import median
-from types import SimpleNamespace
 from typing import Any
 
 import harness
 import pyarrow
 import pyarrow.parquet
+from omegaconf import OmegaConf
 
 from muster.data import Records
+from muster.engine import Task
 from muster.engine.batches import Batches as MusterBatches
 from muster.engine.batches import make_batches
+from muster.engine.config import TrainConfig
 
 RECORDS = 20_000
 SHARD_RECORDS = 5_000
@@ -93,11 +95,13 @@ def batched(samples: Iterable[Sample]) -> Batches:
 
 
 def sampler_of(data: Any, collate: Callable[[list[Any]], Any] = list) -> MusterBatches:
-    cfg: Any = SimpleNamespace(
-        batch_size=BATCH, micro_batch_size=None, drop_last=False, max_steps=None, epochs=1
-    )
-    task: Any = SimpleNamespace(collate=collate)
-    return make_batches(task, data, cfg, 0, lambda size: [range(size)])
+    task: Any = Task()
+    task.collate = collate
+    keys: Any = OmegaConf.to_container(OmegaConf.load(harness.ROOT / "conf" / "train.yaml").train)
+    cfg = TrainConfig(**keys | {"batch_size": BATCH})
+    batches = make_batches(task, data, cfg, 0, lambda size: [range(size)])
+    batches.find_length()
+    return batches
 
 
 def epoch_of(sampler: MusterBatches) -> Batches:

@@ -16,6 +16,7 @@ FILES = [
     "restarting",
     "saving",
     "stepping",
+    "sampling",
     "contrasting",
     "guarding",
     "reading",

@@ -172,7 +172,7 @@ def run(
     with tempfile.TemporaryDirectory() as folder:
         task["folder"] = folder
         if side == "muster":
-            command = [harness.ROOT / "train.py", "dist=local", f"dist.nproc={ranks}", *overrides]
+            command = [harness.ROOT / "train.py", "dist=local", f"dist.nproc={ranks}"]
             command += "task._target_=stepping.Timed", "~task.augment", "objective.metric=null"
             command += (
                 "model._target_=stepping.network",
@@ -183,6 +183,7 @@ def run(
             command += f"train.batch_size={task['batch_size']}", "train.checkpoint_every=null"
             command += f"train.log_every={LOG_EVERY}", f"hydra.run.dir={folder}"
             command += [f"+task.{key}={value}" for key, value in task.items()]
+            command += overrides
         else:
             command = [HERE, "--peer", side, ranks, json.dumps(task)]
         env = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}

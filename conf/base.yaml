@@ -26,6 +26,7 @@ eval:
   precision: fp32 # fp32, bf16, fp16
   limit: null # evaluate only the first so many samples
   strategy: null # ddp, fsdp; default: train.strategy in training, and ddp in evaluate.py
+  split: eval # in evaluate.py: eval, or test for the task's test_data()
 
 # Checks of what the engine assumes. Each stops the run with a message that names the cause.
 guards:

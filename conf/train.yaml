@@ -38,10 +38,12 @@ train:
   freeze: [] # glob patterns of parameter names
   groups: [] # such as [{match: "backbone.*", lr: 1e-5}]
   ema: null # the decay of an average of the weights
+  ema_warmup: false # the decay rises to that from 0, as timm's does
+  test: true # score the task's test_data() at the end
   patience: null # stop after so many evaluations without a better objective
 
   log_every: 10
-  eval_every: 500 # null: at the end only
+  eval_every: 500 # steps; epoch; or null, for the end only
   checkpoint_every: 500
   checkpoint_minutes: 10 # also save when so much time has passed since the last save
   keep_checkpoints: 3

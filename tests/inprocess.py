@@ -10,6 +10,8 @@ from omegaconf import OmegaConf
 
 from muster.app import jobs
 from muster.dist import signals
+from muster.engine.batches import make_batches
+from muster.engine.config import TrainConfig
 from muster.runs.folder import RunFolder
 from support import ROOT
 
@@ -51,3 +53,11 @@ def config_of(file, *overrides):
     sections = OmegaConf.to_container(OmegaConf.load(file))
     del sections["defaults"]
     return configure(*overrides, **sections)
+
+
+def batches_of(task, data, split=lambda size: [range(size)], seed=0, keyed=True, **keys):
+    """The batches of a run with these `train.*` keys."""
+    cfg = TrainConfig(**defaults()["train"] | keys)
+    batches = make_batches(task, data, cfg, seed, split, keyed)
+    batches.find_length()
+    return batches

@@ -10,11 +10,11 @@ import re
 import runpy
 import shlex
 import textwrap
-from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.nn.functional as F
+from inprocess import batches_of
 from PIL import Image
 from safetensors.torch import load_file
 from torch.optim import AdamW, Muon
@@ -22,7 +22,6 @@ from torch.optim.lr_scheduler import LambdaLR
 
 import muster
 from muster.engine import Task
-from muster.engine.batches import make_batches
 from muster.engine.parts.seeds import seed_all
 from muster.tasks.digits import Pictures, SmallCNN
 from support import ROOT, Process, lines, local, result
@@ -67,8 +66,7 @@ def names_in(example):
 
 
 def batches(data):
-    cfg = SimpleNamespace(batch_size=BATCH, max_steps=STEPS, micro_batch_size=None, drop_last=False)
-    sampler = make_batches(Task(), data, cfg, 0, lambda size: [range(size)])
+    sampler = batches_of(Task(), data, batch_size=BATCH, max_steps=STEPS)
     return [sampler.fetch(done).micro_batches[0].data for done in range(STEPS)]
 
 
@@ -349,3 +347,34 @@ def test_the_two_counts_of_the_page(tmp_path):
 @pytest.mark.slow
 def test_a_step_of_ones_own_passes_the_check():
     Process("muster", "check", "--config-dir", EXAMPLES, "task=sam").ok()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["ResNet", "ViT"])
+def test_fine_tuning_learns_a_rare_class_and_tests_the_best_weights(tmp_path, family):
+    import transformers
+
+    sizes = {
+        "ResNet": {"embedding_size": 8, "hidden_sizes": [8, 16], "depths": [1, 1]},
+        "ViT": {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2},
+    }
+    torch.manual_seed(0)
+    config = getattr(transformers, f"{family}Config")(**sizes[family])
+    transformers.AutoModelForImageClassification.from_config(config).save_pretrained(tmp_path / "m")
+    transformers.ViTImageProcessorPil().save_pretrained(tmp_path / "m")
+    for split, counts in {"train": (30, 2), "val": (3, 3), "test": (4, 4)}.items():
+        for colour, count in zip(("red", "blue"), counts, strict=True):
+            (folder := tmp_path / "data" / split / colour).mkdir(parents=True)
+            for number in range(count):
+                Image.new("RGB", (40 + number, 50), colour).save(folder / f"{number}.png")
+
+    run = tmp_path / "run"
+    keys = f"data.folder={tmp_path}/data", f"model.name={tmp_path}/m", "task.sizes=[32,48]"
+    keys += "train.batch_size=8", "train.epochs=8", "optim.lr=0.01", "train.workers=1"
+    train(run, "finetune", *keys, *local(2)).ok()
+    evaluated = [line for line in lines(run / "metrics.jsonl") if "eval/accuracy" in line]
+    assert [line["epoch"] for line in evaluated] == list(range(8))
+    best = max(evaluated, key=lambda line: line["eval/balanced_accuracy"])
+    assert result(run)["test_step"] == best["step"]
+    assert result(run)["test_metrics"] == {"balanced_accuracy": 1, "accuracy": 1}
+    assert len(lines(run / "test" / "predictions.jsonl")) == 8

@@ -4,6 +4,7 @@ train:
   max_steps: 2
   log_every: 1
   workers: 0
+  test: false
 
 eval:
   limit: 8

@@ -5,6 +5,7 @@ train:
   max_steps: 200
   eval_every: null
   checkpoint_every: null
+  test: false
 
 eval:
   limit: 8

@@ -3,6 +3,7 @@
 train:
   profile: true
   max_steps: 10
+  test: false
 
 eval:
   limit: 8

@@ -1,5 +1,6 @@
 """What each rank does with a config: builds the objects that it names, and runs the engine."""
 
+import gc
 import os
 from collections.abc import Callable
 from functools import partial
@@ -28,7 +29,15 @@ def train(config: Config, run: RunFolder, device: torch.device) -> Metrics:
     config, settings, task = prepare(TrainSettings, config, run)
     loggers = {name: Maker("logger", node) for name, node in (config.get("logger") or {}).items()}
     make = makers(config, settings, partial(Loggers, loggers, run.path, public))
-    return trainer_maker(config)(task, make, settings, run, device).train()
+    trainer = trainer_maker(config)(task, make, settings, run, device)
+    metrics = trainer.train()
+    test = trainer.test
+    step = trainer.best_step or trainer.done
+    if test and test.evaluator.sets:
+        del trainer
+        gc.collect()  # The test builds its own model, and needs the room.
+        test.score(make.model, step)
+    return metrics
 
 
 def makers(config: Config, settings: TrainSettings, loggers: Callable[[int], Loggers]) -> Makers:

@@ -16,6 +16,7 @@ from muster.errors import InputError
 log = logging.getLogger(__name__)
 
 SHAPE_KEYS = [field.name for field in dataclasses.fields(ScheduleConfig)]
+WARMUPS = ("warmup_ratio", "warmup_epochs")
 
 
 def scheduler_maker(node: Config, objective: Objective) -> Callable[..., Any]:
@@ -24,6 +25,12 @@ def scheduler_maker(node: Config, objective: Objective) -> Callable[..., Any]:
     # The default schedule's file may have left its keys here.
     accepted = inspect.signature(target).parameters
     unused = [key for key in SHAPE_KEYS if key in node and key not in accepted]
+    node = {key: value for key, value in node.items() if key not in WARMUPS or value is not None}
+    if given := [key for key in WARMUPS if key in node and key in unused]:
+        raise InputError(
+            f"{node['_target_']} sets the learning rate, so it would ignore schedule.{given[0]}. "
+            "Set that to null, and give the scheduler its own warm-up."
+        )
     if node.get("warmup_steps") and "warmup_steps" in unused:
         log.info(f"{node['_target_']} sets the learning rate, so schedule.warmup_steps is unused")
     node = {key: value for key, value in node.items() if key not in unused}

@@ -3,9 +3,11 @@
 from typing import Any
 
 from muster.engine import Task
+from muster.engine.evaluate import named_sets
 from muster.engine.guards.splits import REMEDY, count_samples, held_out, repeats_in, shared_indices
 from muster.engine.parts.seeds import seed_all
 from muster.engine.reading.streams import as_shards
+from muster.engine.task import defines
 
 from .trial import Verdict
 
@@ -18,8 +20,10 @@ def find_overlap(task: Task, seed: int) -> Verdict:
     seed_all(seed, "data")
     training = task.train_data()
     seed_all(seed, "eval data")
-    data = task.eval_data()
-    sets = held_out(data if isinstance(data, dict) else {"": data})
+    sets = held_out(named_sets(task.eval_data()))
+    seed_all(seed, "test data")
+    if defines(task, "test_data"):
+        sets |= held_out(named_sets(task.test_data()), "test set")
     if not sets:
         return Verdict("skipped", "The task has no held-out set.")
     if getattr(task, "evaluates_on_training_data", False):

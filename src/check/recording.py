@@ -21,6 +21,7 @@ from muster.engine.parts.layout import is_shard
 from muster.engine.parts.nested import leaves
 from muster.engine.parts.observer import Observer
 from muster.engine.strategies.exact import Exact
+from muster.engine.task import with_name
 
 from .contents import attribute_digests, model_digests, own_generators, sketch_gradients
 from .trial import Trace, Trial
@@ -55,21 +56,21 @@ class WatchedTask:
         digests = [digest(sample) for sample in samples]
         return Collated(self.task.collate(samples), digests)
 
-    def predict(self, model: nn.Module, collated: Collated) -> Any:
+    def predict(self, model: nn.Module, collated: Collated, name: str) -> Any:
         if dist.get_world_size() > 1:
             time.sleep(PAUSE_SECONDS)  # or one rank might take all the batches
         else:
             self.record("evaluation samples", {"batch": digest(collated.digests)})
-        return self.task.predict(model, collated.batch)
+        return with_name(self.task.predict, name)(model, collated.batch)
 
-    def score(self, predictions: list[Prediction], data: Any) -> Metrics:
+    def score(self, predictions: list[Prediction], data: Any, name: str) -> Metrics:
         columns: dict[str, list[Any]] = {}
         for prediction in predictions:
             for key, value in prediction.items():
                 columns.setdefault(key, []).extend(_plain_values(value))
         self.record("predictions", columns)
-        metrics = self.task.score(predictions, data)
-        self.record("metrics", {name: _plain_values(value) for name, value in metrics.items()})
+        metrics = with_name(self.task.score, name)(predictions, data)
+        self.record("metrics", {key: _plain_values(value) for key, value in metrics.items()})
         return metrics
 
     def record(self, stage: str, values: dict[str, Any]) -> None:

@@ -1,5 +1,6 @@
 """The engine's settings. Their defaults are in conf/, and docs/config.md explains them."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,6 +21,14 @@ def _one_of(choices: tuple[str, ...], key: str, value: str) -> None:
         raise InputError(f"{key} is {value!r}. Use one of: {', '.join(choices)}.")
 
 
+def _interval(key: str, value: Any) -> int | str | None:
+    if value in (None, "epoch"):
+        return value
+    if not str(value).isdecimal():
+        raise InputError(f"{key} is {value!r}. Give a number of steps, `epoch` or null.")
+    return int(value)
+
+
 @dataclass
 class Objective:
     metric: str | None
@@ -36,8 +45,10 @@ class EvalConfig:
     precision: str
     limit: int | None
     strategy: str | None = None
+    split: str = "eval"
 
     def __post_init__(self) -> None:
+        _one_of(("eval", "test"), "eval.split", self.split)
         _at_least(1, "eval.", self, "batch_size limit")
         _at_least(0, "eval.", self, "workers")
         _one_of(PRECISIONS, "eval.precision", self.precision)
@@ -51,10 +62,18 @@ class ScheduleConfig:
     warmup_steps: int = 0
     final_ratio: float = 0.0
     decay_ratio: float = 0.2  # the share of the run over which `wsd` decays
+    warmup_ratio: float | None = None  # of the run. Either of these replaces `warmup_steps`.
+    warmup_epochs: float | None = None
 
     def __post_init__(self) -> None:
         _one_of(("cosine", "linear", "constant", "wsd"), "schedule.shape", self.shape)
-        _at_least(0, "schedule.", self, "warmup_steps final_ratio")
+        _at_least(0, "schedule.", self, "warmup_steps warmup_epochs final_ratio")
+        if not 0 <= (self.warmup_ratio or 0) <= 1:
+            raise InputError(f"schedule.warmup_ratio is {self.warmup_ratio}. Give 0 to 1.")
+        if self.warmup_ratio is not None and self.warmup_epochs is not None:
+            raise InputError(
+                "Both schedule.warmup_ratio and schedule.warmup_epochs are set. Set one to null."
+            )
         if not 0 <= self.decay_ratio <= 1:
             raise InputError(f"schedule.decay_ratio is {self.decay_ratio}. Give 0 to 1.")
 
@@ -90,8 +109,8 @@ class TrainConfig:
     ema: float | None
     patience: int | None
     log_every: int
-    eval_every: int | None
-    checkpoint_every: int | None
+    eval_every: Any  # steps, "epoch" or None
+    checkpoint_every: Any
     keep_checkpoints: int
     overfit: bool
     detect_anomaly: bool
@@ -100,11 +119,15 @@ class TrainConfig:
     max_bad_samples: int = 0
     max_bad_steps: int = 0
     spike_factor: float | None = None
+    ema_warmup: bool = False
+    test: bool = True
 
     def __post_init__(self) -> None:
+        self.eval_every = _interval("train.eval_every", self.eval_every)
+        self.checkpoint_every = _interval("train.checkpoint_every", self.checkpoint_every)
         _at_least(1, "train.", self, "max_steps epochs batch_size micro_batch_size exact_lanes")
         _at_least(1, "train.", self, "patience log_every keep_checkpoints")
-        _at_least(0, "train.", self, "workers clip_grad eval_every checkpoint_every")
+        _at_least(0, "train.", self, "workers clip_grad")
         _at_least(0, "train.", self, "max_bad_samples max_bad_steps")
         _one_of(PRECISIONS, "train.precision", self.precision)
         _one_of(STRATEGIES, "train.strategy", self.strategy)
@@ -132,6 +155,11 @@ class TrainConfig:
         if self.strategy == "fsdp" and self.precision == "fp16":
             raise InputError("train.strategy=fsdp has no loss scaling. Use train.precision=bf16.")
 
+    def steps_for(self, samples: int, size: int | None = None) -> int:
+        """How many batches so many samples make. `size` is by default the batch size."""
+        size = size or self.batch_size
+        return samples // size if self.drop_last else math.ceil(samples / size)
+
 
 @dataclass
 class Settings:
@@ -158,6 +186,11 @@ class TrainSettings(Settings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.eval.split != "eval":
+            raise InputError(
+                "eval.split is for evaluate.py, since training must choose nothing by the test "
+                "set. Leave it out: test_data() is scored when training ends."
+            )
         if self.train.patience and not self.objective.metric:
             raise InputError("train.patience needs a metric to watch. Set objective.metric.")
         if self.train.exact and self.cudnn_benchmark:

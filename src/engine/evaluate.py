@@ -4,6 +4,7 @@ import logging
 import math
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing, nullcontext, suppress
+from dataclasses import replace
 from functools import partial
 from itertools import islice, takewhile
 from pathlib import Path
@@ -20,8 +21,8 @@ from muster.runs.folder import RunFolder
 from muster.runs.journal import Encoded, Journal
 
 from .checkpoint.loading import load_weights
-from .checkpoint.weights import read_weights
-from .config import EvalSettings, Settings
+from .checkpoint.weights import Weights, read_weights
+from .config import EvalSettings, Settings, TrainSettings
 from .guards.data import check_evaluation_data
 from .guards.digests import digest
 from .guards.tallies import TallyGuard
@@ -29,19 +30,21 @@ from .lazy.building import materialize
 from .parts.layout import Layout
 from .parts.model import build_model
 from .parts.precision import autocast
-from .parts.progress import LINE_SECONDS, Progress
+from .parts.progress import LINE_SECONDS, Progress, describe
 from .parts.seeds import generator_states, seed_all
 from .predictions import FILE, Collector, decode, one_for_each, read_predictions, write_predictions
 from .reading.loading import load
 from .reading.streams import length_of
 from .reading.transfer import to_device
 from .reading.units import EvalBatch, Units
-from .task import Metrics, Prediction, Task, defines
+from .task import Metrics, Prediction, Task, defines, with_name
 
 if TYPE_CHECKING:
     from .strategies.gathering import Gatherer
 
 log = logging.getLogger(__name__)
+
+Predict = Callable[[Any], Sequence[Prediction]]  # the task's, with its model
 
 COLLECTIVE_IN_PREDICT = (
     "The task's predict() calls a collective of torch.distributed, such as all_reduce, but each "
@@ -72,41 +75,66 @@ def evaluate(
         task.load_state_dict(weights.task)
     with dist.main_first():
         task.download()
-    evaluator = Evaluator(task, settings, run, device)
+    split = settings.eval.split
+    evaluator = Evaluator(task, settings, run, device, split)
     if not evaluator.sets:
-        raise InputError(f"{type(task).__name__} has nothing to evaluate. Give it an eval_data().")
+        remedy = "an eval_data()" if split == "eval" else "a test_data()"
+        if split == "eval" and defines(task, "test_data"):
+            remedy += ", or set eval.split=test"
+        raise InputError(f"{type(task).__name__} has nothing to evaluate. Give it {remedy}.")
     if dist.broadcast_object(run.is_up_for_review) and evaluator.confirms_result(settings):
         return {}
     if settings.predictions:
-        return evaluator.score_file(Path(settings.predictions).expanduser())
-
-    evaluator.check()
-    model = build_model(task, make_model, settings.seed, layout)
-    if weights:
-        load_weights(model, weights, settings.weights_entry)
-    elif not task.pretrained and dist.is_main_process():
-        log.warning("No checkpoint= is given, so the model has its initial weights.")
-    version = weights.version if weights else "as built"
-    del weights
-    if layout.is_sharded:
-        from .strategies.gathering import Gatherer  # It is slow to import.
-
-        evaluator.gatherer = Gatherer.of(model, task.blocks(model), device)
+        metrics = evaluator.score_file(Path(settings.predictions).expanduser())
     else:
-        materialize(model)
-        model.to(device)
-    model.eval()
-    metrics = evaluator.evaluate(model, keep_as=version)
+        evaluator.check()
+        if not weights and not task.pretrained and dist.is_main_process():
+            log.warning("No checkpoint= is given, so the model has its initial weights.")
+        metrics = evaluator.evaluate_stored(make_model, weights, layout, settings.weights_entry)
     if dist.is_main_process():
-        run.update(**evaluator.facts)
+        tested = {"test_metrics": metrics} if split == "test" else {}
+        run.update(**evaluator.facts, **tested)
     return metrics
+
+
+class FinalTest:
+    """A training run's test sets, which are built at its start and scored after its end."""
+
+    def __init__(
+        self, task: Task, settings: TrainSettings, run: RunFolder, device: torch.device
+    ) -> None:
+        # eval.limit is there to keep the evaluations between steps short.
+        whole = replace(settings, eval=replace(settings.eval, limit=None))
+        self.evaluator = Evaluator(task, whole, run, device, "test", run.path / "test")
+        is_sharded = settings.train.strategy == "fsdp" and settings.eval.strategy != "ddp"
+        self.layout = Layout.of("fsdp" if is_sharded else "ddp", device)
+
+    def score(self, make_model: Callable[..., nn.Module], step: int) -> None:
+        """Scores that step's checkpoint as evaluate.py would. Every rank must call it."""
+        evaluator = self.evaluator
+        run = evaluator.run
+        weights = read_weights(run.checkpoint(step), evaluator.guards.frozen, self.layout)
+        evaluator.task.load_state_dict(weights.task or {})
+        metrics = evaluator.evaluate_stored(make_model, weights, self.layout)
+        log.info(f"test step {step}  {describe(metrics)}")
+        if dist.is_main_process():
+            run.update(test_metrics=metrics, test_step=step)
 
 
 class Evaluator:
     def __init__(
-        self, task: Task, settings: Settings, run: RunFolder, device: torch.device
+        self,
+        task: Task,
+        settings: Settings,
+        run: RunFolder,
+        device: torch.device,
+        split: str = "eval",
+        folder: Path | None = None,
     ) -> None:
+        """`split` is `eval` or `test`. With a `folder` for its files, it is not the run's work."""
         self.task = task
+        self.split = split
+        self.folder = folder
         self.cfg = settings.eval
         self.seed = settings.seed
         self.run = run
@@ -115,17 +143,17 @@ class Evaluator:
         self.keep_arrays = task.keep_arrays
         self.guards = settings.guards
         self.gatherer: Gatherer | None = None  # while the model to evaluate is in shards
-        seed_all(self.seed, "eval data")
+        seed_all(self.seed, f"{split} data")
         before = generator_states()
-        data = task.eval_data()
+        data = task.test_data() if split == "test" else task.eval_data()
         self.drew = generator_states() != before
         self.is_random = False  # whether `collate` or `predict` has drawn on this rank
         self.facts: dict[str, Any] = {}  # about the latest evaluation, for result.json
-        named = data if isinstance(data, dict) else {"": data}
-        self.sets: dict[str, Any] = {name: one for name, one in named.items() if one is not None}
+        self.sets = named_sets(data)
 
     def check(self) -> None:
-        lengths = {f"evaluation set {name}".strip(): length_of(d) for name, d in self.sets.items()}
+        kind = "test set" if self.split == "test" else "evaluation set"
+        lengths = {f"{kind} {name}".strip(): length_of(data) for name, data in self.sets.items()}
         dist.require_same("dataset length", lengths)
         if empty := [name for name, length in lengths.items() if not length]:
             raise InputError(f"The {empty[0]} is empty. Check the data.* keys.")
@@ -133,6 +161,29 @@ class Evaluator:
             self.task.check(data)
             if self.guards.data:
                 check_evaluation_data(self.task, name, data, self.seed, self.cfg)
+
+    def evaluate_stored(
+        self,
+        make_model: Callable[..., nn.Module],
+        weights: Weights | None,
+        layout: Layout,
+        entry: str | None = None,
+    ) -> Metrics:
+        """Builds a model, gives it the weights and scores it. The predictions are kept."""
+        model = build_model(self.task, make_model, self.seed, layout)
+        if weights:
+            load_weights(model, weights, entry)
+            weights.entries.clear()
+            weights.parameters.clear()
+        if layout.is_sharded:
+            from .strategies.gathering import Gatherer  # It is slow to import.
+
+            self.gatherer = Gatherer.of(model, self.task.blocks(model), self.device)
+        else:
+            materialize(model)
+            model.to(self.device)
+        model.eval()
+        return self.evaluate(model, keep_as=weights.version if weights else "as built")
 
     def evaluate(self, model: nn.Module, keep_as: str | None = None) -> Metrics:
         """Scores a model that is in eval mode. Every rank must call it.
@@ -144,17 +195,18 @@ class Evaluator:
         self.facts = {"limited_to": None, "data": {}}
         self.serve_other_ranks()  # The model's eval() may have read weights.
         for name, data in self.sets.items():
-            folder = self.folder_of(name)
-            journal = Journal(folder if keep_as and self.main else None, keep_as, self.keep_arrays)
+            folder = self.folder_of(name) if keep_as and self.main else None
+            journal = Journal(folder, keep_as, self.keep_arrays)
             journals.append(journal)
             units = Units(self.task, data, self.cfg, self.seed, digests=bool(keep_as))
-            done = self.predict(model, units, journal, brief=not keep_as)
+            predict = partial(with_name(self.task.predict, name or self.split), model)
+            done = self.predict(predict, units, journal, brief=not keep_as)
             if keep_as:
                 self.facts["data"][name] = digest([done[unit].digest for unit in sorted(done)])
             predictions = self.in_order(done) if self.main else []
             if len(predictions) == self.cfg.limit and (units.shards or len(data) > units.length):
                 self.facts["limited_to"] = self.cfg.limit
-            metrics |= _named(name, self.score(predictions, data, folder, write=bool(keep_as)))
+            metrics |= _named(name, self.score(predictions, name, write=bool(keep_as)))
             del predictions  # so that two sets are never in memory together
         for journal in journals:
             journal.discard()
@@ -163,7 +215,9 @@ class Evaluator:
 
     def folder_of(self, name: str) -> Path:
         """Where that evaluation set's files go."""
-        return self.run.path / "eval" / name if name else self.run.path
+        if self.folder:
+            return self.folder / name
+        return self.run.path / self.split / name if name else self.run.path
 
     def confirms_result(self, settings: EvalSettings) -> bool:
         """Whether the data still gives the stored result. Every rank must call it.
@@ -182,7 +236,7 @@ class Evaluator:
             with suppress(Exception):
                 if self.main:
                     predictions = read_predictions(self.folder_of(name))
-                    metrics |= _named(name, self.score_alone(predictions, data, None))
+                    metrics |= _named(name, self.score_alone(predictions, name, None))
         else:
             if dist.broadcast_object(metrics == stored["metrics"]):
                 return True
@@ -216,7 +270,7 @@ class Evaluator:
         return done
 
     def predict(
-        self, model: nn.Module, units: Units, journal: Journal, brief: bool
+        self, predict: Predict, units: Units, journal: Journal, brief: bool
     ) -> dict[int, Encoded]:
         """On rank 0, each unit's predictions. Every rank must call it.
 
@@ -224,8 +278,8 @@ class Evaluator:
         """
         done = self.finished_units(units, journal)
         todo = dist.broadcast_object([unit for unit in range(units.count) if unit not in done])
-        progress = Progress("eval", units.name, units.count - len(todo), units.count, brief)
-        records_progress = self.main and not brief
+        progress = Progress(self.split, units.name, units.count - len(todo), units.count, brief)
+        records_progress = self.main and not brief and not self.folder
         if records_progress:
             self.run.record_progress(len(done), units.count)
 
@@ -237,7 +291,7 @@ class Evaluator:
 
         tallies = TallyGuard(self.task)
         with closing(progress):
-            self.distribute(model, units, todo, keep)
+            self.distribute(predict, units, todo, keep)
         if records_progress:
             self.run.tick(len(done))
         _stop_if_interrupted(unfinished=self.main and len(done) < units.count)
@@ -246,7 +300,7 @@ class Evaluator:
         return done
 
     def distribute(
-        self, model: nn.Module, units: Units, todo: list[int], keep: Callable[[Any], None]
+        self, predict: Predict, units: Units, todo: list[int], keep: Callable[[Any], None]
     ) -> None:
         """Each rank takes units from `todo` until none is left, or a signal comes.
 
@@ -257,7 +311,7 @@ class Evaluator:
         with closing(load(fetch, queue, units.workers, self.device)) as loaded:
             for unit, batches in loaded:
                 dist.advance(f"{units.name} {unit}")
-                predictions = self.predict_unit(model, unit, batches)
+                predictions = self.predict_unit(predict, unit, batches)
                 if predictions is None:
                     queue.cancel()
                     break
@@ -272,7 +326,7 @@ class Evaluator:
 
     @torch.no_grad()
     def predict_unit(
-        self, model: nn.Module, unit: int, batches: Iterable[EvalBatch]
+        self, predict: Predict, unit: int, batches: Iterable[EvalBatch]
     ) -> Encoded | None:
         """None if a signal came first."""
         predictions = Collector(self.keep_arrays)
@@ -286,7 +340,7 @@ class Evaluator:
             before = generator_states(self.device)
             guard = refusing_collectives(refusal) if is_distributed else nullcontext()
             with guard, autocast(self.cfg.precision, self.device):
-                made = self.task.predict(model, to_device(batch, self.device))
+                made = predict(to_device(batch, self.device))
             if len(made) != size or not all(isinstance(one, dict) for one in made):
                 raise InputError(f"predict() must give one dict for each of {size} samples.")
             predictions.extend(made)
@@ -307,7 +361,7 @@ class Evaluator:
     def score_file(self, path: Path) -> Metrics:
         if len(self.sets) > 1:
             raise InputError(f"predictions= scores one evaluation set, not {list(self.sets)}.")
-        (data,) = self.sets.values()
+        ((name, data),) = self.sets.items()
         predictions = []
         if self.main:
             if not path.exists():
@@ -322,27 +376,38 @@ class Evaluator:
             self.run.on_progress()
             self.run.update(**self.facts)
         in_place = path.resolve() == (self.run.path / FILE).resolve()
-        return self.score(predictions, data, self.run.path, write=not in_place)
+        return self.score(predictions, name, write=not in_place, folder=self.run.path)
 
-    def score(self, predictions: list[Prediction], data: Any, folder: Path, write: bool) -> Metrics:
+    def score(
+        self, predictions: list[Prediction], name: str, write: bool, folder: Path | None = None
+    ) -> Metrics:
+        """The metrics of the set `name`. Every rank must call it."""
+        folder = folder or self.folder_of(name)
         metrics = {}
         if self.main:
             with dist.long_work("scoring"):
                 if write:
                     write_predictions(folder, predictions, self.keep_arrays)
                 folder.mkdir(parents=True, exist_ok=True)
-                metrics = self.score_alone(predictions, data, folder)
+                metrics = self.score_alone(predictions, name, folder)
         return dist.broadcast_object(metrics)
 
-    def score_alone(self, predictions: list[Prediction], data: Any, folder: Path | None) -> Metrics:
+    def score_alone(self, predictions: list[Prediction], name: str, folder: Path | None) -> Metrics:
         """Rank 0's part of scoring. With a `folder`, the task exports to it first."""
+        data = self.sets[name]
         seed_all(self.seed, "score", device=self.device)
         refusal = refusing_collectives(RuntimeError(COLLECTIVE_IN_SCORE))
         with dist.long_work("scoring"), refusal if dist.get_world_size() > 1 else nullcontext():
             if folder:
                 self.task.export(predictions, data, folder)
-            scores = self.task.score(predictions, data)
-        return {name: _as_metric(name, value) for name, value in scores.items()}
+            scores = with_name(self.task.score, name or self.split)(predictions, data)
+        return {key: _as_metric(key, value) for key, value in scores.items()}
+
+
+def named_sets(data: Any) -> dict[str, Any]:
+    """What `eval_data` or `test_data` has returned, by name. A lone set's is empty."""
+    named = data if isinstance(data, dict) else {"": data}
+    return {name: one for name, one in named.items() if one is not None}
 
 
 def _named(name: str, scores: Metrics) -> Metrics:

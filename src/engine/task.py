@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from muster.errors import InputError
 
@@ -19,8 +21,11 @@ if TYPE_CHECKING:
     Count = Tensor | float | None  # None if the task has divided already
     Loss = tuple[Tensor, Count] | tuple[Tensor, Count, dict[str, Tensor]]
 
+T = TypeVar("T")
 Prediction = dict[str, Any]
 Metrics = dict[str, float | None]
+
+HOOKS = ("before_step", "before_update", "after_step", "after_evaluation")
 
 
 @dataclass(frozen=True)
@@ -72,7 +77,10 @@ class Task:
         raise NotImplementedError(f"{type(self).__name__} needs a loss(model, batch)")
 
     def predict(self, model: nn.Module, batch: Any) -> Sequence[Prediction]:
-        """One dict a sample, of JSON values, tensors or arrays. `id` defaults to its index."""
+        """One dict a sample, of JSON values, tensors or arrays. `id` defaults to its index.
+
+        It and `score` get the set's name, if they have a parameter `name`.
+        """
         raise NotImplementedError(f"{type(self).__name__} needs a predict(model, batch)")
 
     def score(self, predictions: list[Prediction], data: Any) -> Metrics:
@@ -80,6 +88,17 @@ class Task:
         return {}
 
     # The rest is optional.
+
+    def test_data(self) -> Any:
+        """Like `eval_data`. It is scored once, when training ends, with the best weights."""
+        return None
+
+    def sampler(self, data: Any, epoch: int) -> Iterable[Any]:
+        """That epoch's indices, or lists of them for whole batches, as for one process.
+
+        It is seeded, and may be called more than once for an epoch. The first epoch is 0.
+        """
+        raise NotImplementedError
 
     def download(self) -> None:
         """Runs on rank 0 with no time limit, then on the others, before any dataset is built."""
@@ -170,4 +189,10 @@ class Task:
 
 def defines(task: Task, method: str) -> bool:
     """Whether the task has its own version of an optional method."""
-    return getattr(getattr(task, method), "__func__", None) is not getattr(Task, method)
+    own = getattr(task, method)  # It may be an attribute of that name, which is none.
+    return callable(own) and getattr(own, "__func__", None) is not getattr(Task, method)
+
+
+def with_name(method: Callable[..., T], name: str) -> Callable[..., T]:
+    """`predict` or `score`, with the set's name if it has a parameter for that."""
+    return partial(method, name=name) if "name" in inspect.signature(method).parameters else method

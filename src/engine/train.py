@@ -20,7 +20,7 @@ from muster.dist.signals import Interrupted
 from muster.runs.folder import RunFolder, limit_of
 from muster.runs.loggers import Loggers
 
-from .batches import Batch, make_batches
+from .batches import Batch, Sampled, make_batches
 from .checkpoint.fork import Fork, forked_at, group_options
 from .checkpoint.loading import load_weights
 from .checkpoint.model_state import ModelState, store_frozen
@@ -29,13 +29,13 @@ from .checkpoint.reading import Checkpoint, find_checkpoint, published, step_of
 from .checkpoint.weights import Weights, read_training_weights, read_weights
 from .checkpoint.writing import Checkpointer, require_storable
 from .config import TrainConfig, TrainSettings
-from .evaluate import Evaluator
-from .guards.data import HookGuard, check_training_data
+from .evaluate import Evaluator, FinalTest
+from .guards.data import HookGuard, SamplerGuard, check_training_data
 from .guards.finite import BadStep, NotFinite
 from .guards.learning import NarrowWeightGuard
 from .guards.passes import PassGuard
 from .guards.resume import LostState, ResumeGuard
-from .guards.splits import require_one_split
+from .guards.splits import held_out, require_one_split
 from .guards.weights import SameStateGuard
 from .lazy.building import materialize
 from .parallel import DataParallel, Strategy
@@ -62,7 +62,7 @@ from .parts.own_step import StepSeeds
 from .parts.precision import LossScaler
 from .parts.progress import Progress, Speedometer, Stopwatch, describe, profiled
 from .parts.rollback import Rollback
-from .parts.schedules import Schedule, ShapedSchedule, TorchSchedule
+from .parts.schedules import Schedule, ShapedSchedule, TorchSchedule, with_warmup_steps
 from .parts.seeds import generator_states, seed_all
 from .parts.skips import SampleSkips, StepSkips, TooManyBadSamples
 from .parts.step import Step
@@ -161,7 +161,7 @@ class Trainer:
         self.schedule.step()
         if not step.skipped:
             self.hooks.after_step(step)
-            self.ema.update()
+            self.ema.update(step.number)
 
     # The parts
 
@@ -227,9 +227,23 @@ class Trainer:
         self.task.check(data)
         self.evaluator = Evaluator(self.task, self.settings, self.run, self.device)
         self.evaluator.check()
+        self.test = None
+        if self.cfg.test and defines(self.task, "test_data"):
+            self.test = FinalTest(self.task, self.settings, self.run, self.device)
+            self.test.evaluator.check()
         if self.settings.guards.data:
-            require_one_split(self.task, data, self.evaluator.sets, drew and self.evaluator.drew)
+            self.require_held_out({"the training set": data}, drew)
         return data
+
+    def require_held_out(self, training: dict[str, Any], drew: bool) -> None:
+        """Raises if the sets overlap by mistake. `drew` is whether `train_data` drew at random."""
+        evaluation = held_out(self.evaluator.sets)
+        require_one_split(self.task, training, evaluation, drew and self.evaluator.drew)
+        if self.test:
+            tester = self.test.evaluator
+            tests = held_out(tester.sets, "test set")
+            require_one_split(self.task, training, tests, drew and tester.drew)
+            require_one_split(self.task, evaluation, tests, self.evaluator.drew and tester.drew)
 
     def build_model(self, checkpoint: Checkpoint | None) -> Weights:
         """Builds the model, loads it and spreads it over the ranks. Returns where it began."""
@@ -263,14 +277,23 @@ class Trainer:
         self.batches = make_batches(
             self.task, data, self.cfg, self.settings.seed, self.strategy.split, self.keyed_order
         )
-        self.parts.keep(batches=self.batches)
-        self.max_steps = self.batches.max_steps
+        if self.fork:
+            self.parts["batches"] = self.batches
+            self.batches.branch_off(self.fork.saved, self.fork.old_config(self.cfg))
+        else:
+            self.parts.keep(batches=self.batches)
+        self.max_steps = self.batches.find_length()
+        self.shape = with_warmup_steps(
+            self.settings.schedule, self.max_steps, self.batches.steps_in
+        )
         self.observers: list[Observer] = [self.stopwatch]
         if self.settings.guards.data:
             done = 0 if self.cfg.overfit else self.done
             check_training_data(self.batches, done)
             if self.hooks.defined:
                 self.observers.append(HookGuard(self.batches, done))
+            if isinstance(self.batches, Sampled) and not self.resumed_from:
+                self.observers.append(SamplerGuard(self.batches))
 
     def build_optimizers(self) -> None:
         """Builds the phases with their losses and optimizers, and what goes with those."""
@@ -289,7 +312,7 @@ class Trainer:
         self.losses = build_losses(
             self.task, self.optimizers.phases, self.strategy, self.scaler, settings.seed
         )
-        self.ema = Average(self.parameters, self.strategy.buffers, self.cfg.ema)
+        self.ema = Average(self.parameters, self.strategy.buffers, self.cfg)
         optimizers = self.optimizers.all
         self.schedule: Schedule
         if make.scheduler:
@@ -297,7 +320,7 @@ class Trainer:
                 make.scheduler, optimizers, settings.objective, self.max_steps
             )
         else:
-            self.schedule = ShapedSchedule(settings.schedule, optimizers, self.done, self.max_steps)
+            self.schedule = ShapedSchedule(self.shape, optimizers, self.done, self.max_steps)
         self.built_options = group_options(optimizers)
 
         if not self.parts.checkpoint:
@@ -343,7 +366,9 @@ class Trainer:
         have_trained = self.optimizers.all if self.resumed_from else []
         self.observers += [
             self.resume_guard,
-            PassGuard(self.strategy, defines(self.task, "gather_features")),
+            PassGuard(
+                self.strategy, defines(self.task, "gather_features"), self.batches.sizes_vary
+            ),
             NarrowWeightGuard(self.parameters.named, have_trained),
             SameStateGuard(self.weights, self.losses),
             self.log,
@@ -407,6 +432,7 @@ class Trainer:
             self.save_and_wait()
             with self.evaluation_weights():
                 self.weights.save_final(self.run, self.task.state_dict())
+        self.batches.catch_up(self.done)  # The test set may share a dataset with training.
         return self.history.metrics
 
     def loop(self, batches: Iterator[Batch]) -> None:
@@ -414,9 +440,9 @@ class Trainer:
         self.stopwatch.lap(None)
         self.finish_saved_step()
         while self.done < self.max_steps and not self.out_of_patience():
-            step = self.next_step()
             dist.set_step(self.done, stepping=True)
-            batch = self.bad_samples.readable_part(next(batches), step.number)
+            batch = self.bad_samples.readable_part(next(batches), self.done + 1)
+            step = self.next_step()
             self.take_step(batch, step)
             self.open_folder()
             self.batches.advance(batch)
@@ -424,12 +450,17 @@ class Trainer:
             self.evaluation_due = self.is_due(self.done, self.cfg.eval_every)
             self.between_steps(step)
 
-    def is_due(self, number: int, every: int | None) -> bool:
-        """Whether something that happens `every` so many steps, and at the end, is due."""
-        return number == self.max_steps or bool(every and number % every == 0)
+    def is_due(self, number: int, every: Any) -> bool:
+        """Whether it is time for what happens `every` so many steps or epoch, and at the end."""
+        if number == self.max_steps:
+            return True
+        if every == "epoch":
+            return not self.cfg.overfit and self.batches.ends_epoch(number - 1)
+        return bool(every and number % every == 0)
 
     def make_step(self, number: int) -> Step:
-        return Step(number, self.max_steps, self.optimizers.all, self.history.add_media)
+        epoch = 0 if self.cfg.overfit else self.batches.epoch_of(number - 1)
+        return Step(number, self.max_steps, self.optimizers.all, self.history.add_media, epoch)
 
     def next_step(self) -> Step:
         """The step that comes next, which knows whether it is logged, and watched closely."""
@@ -463,6 +494,7 @@ class Trainer:
             self.check_steps(step)
         self.line = self.log.make(step) if step.logged else None
         dist.set_step(self.done)
+        self.progress.set_epoch(step.epoch)
 
         if save_due:
             self.save()
@@ -524,7 +556,7 @@ class Trainer:
     def evaluate(self, line: Line) -> Line:
         """Scores the model, and lets the task look at it. Returns the columns for the line."""
         self.history.write(self.run.update, step=self.done)
-        self.batches.announce(self.done)  # The evaluation set may share a dataset with training.
+        self.batches.catch_up(self.done)  # The evaluation set may share a dataset with training.
         step = self.make_step(self.done)
         with self.model_to_evaluate() as model:
             metrics = self.evaluator.evaluate(model)
@@ -562,6 +594,8 @@ class Trainer:
 
     def say_start(self) -> None:
         log.info(f"Training {count_parameters(self.model):,} parameters for {self.max_steps} steps")
+        if dist.is_main_process():
+            self.ema.warn_if_slow(self.max_steps)
         if self.fork:
             log.info(f"Forking {self.fork.checkpoint.path}")
         if self.done:

@@ -136,6 +136,9 @@ class Job:
             words[METRICS_SHOWN:] = [f"and {len(words) - METRICS_SHOWN} more in result.json"]
         if limit := limit_of(result):
             words.append(f"({limit})")
+        if self.command == "train":
+            tested = list((result.get("test_metrics") or {}).items())[:METRICS_SHOWN]
+            words += [f"test/{name} {format_value(value)}" for name, value in tested]
         return "\n".join(
             map(harmless, ["  ".join([outcome, *words]), f"Run folder: {self.folder}"])
         )

@@ -90,6 +90,9 @@ class RunFolder:
         """The lines of metrics.jsonl."""
         return read_lines(self.metrics)
 
+    def checkpoint(self, step: int) -> Path:
+        return self.checkpoints / f"step_{step:08d}"
+
     def frozen_source(self) -> Path:
         """Frozen parameters are kept once: on their own at first, then in the final weights."""
         return self.frozen if self.frozen.exists() else self.weights
@@ -148,10 +151,12 @@ class RunFolder:
         then does the launcher, in `on_progress`, record a start in a folder that holds work.
         """
         self.on_progress()
-        starts = self.result().get("starts", [])
+        result = self.result()
+        starts = result.get("starts", [])
         for start in starts[-1:]:
             start["step"] = step
-        self.update(step=step, max_steps=max_steps, starts=starts)
+        outdated = dict.fromkeys(result.keys() & {"test_metrics", "test_step"})
+        self.update(step=step, max_steps=max_steps, starts=starts, **outdated)
         self._ticked = step, time.monotonic()
 
     def tick(self, step: int, **fields: Any) -> None:

@@ -36,6 +36,7 @@ FREE = {
     "train.max_bad_samples",
     "train.max_bad_steps",
     "train.spike_factor",
+    "train.test",
     "train.workers",
 }
 FREE_IN_TRAINING = {"eval.batch_size", "train.strategy", "train.detect_anomaly", "train.profile"}
@@ -94,7 +95,8 @@ def changed_keys(old: Config, new: Config, at_default: Collection[str]) -> list[
     """Where two flat configs differ. `old` may lack a key that `new` has at its default."""
     # An older run has a secret's value, where a config now has its reference.
     changed = [key for key in old if old[key] not in (new.get(key), reveal(new.get(key)))]
-    return changed + [key for key in new if key not in old and key not in at_default]
+    added = [key for key in new if key not in old and new[key] is not None]
+    return changed + [key for key in added if key not in at_default]
 
 
 def _lengths(stored: Config, result: Config, config: Config) -> tuple[str, Any, Any]:
@@ -132,7 +134,8 @@ def require_same_result(run: RunFolder, config: Config, defaults: Defaults) -> b
 
 
 def _journals(run: RunFolder) -> list[Path]:
-    return [*run.path.glob(journal.NAME), *run.path.glob(f"eval/*/{journal.NAME}")]
+    folders = "", "eval/*/", "test/", "test/*/"
+    return [file for folder in folders for file in run.path.glob(folder + journal.NAME)]
 
 
 def discard_predictions(run: RunFolder) -> bool:
@@ -155,7 +158,9 @@ def _is_outdated(run: RunFolder, command: str, config: Config) -> bool:
     """Whether a completed job has more to do, although its config is the same or free to change."""
     if command == "evaluate":
         return inputs.have_changed(run, config)
-    return run.config().get("objective") != config.get("objective")  # It picks checkpoints/best.
+    stored = run.config()
+    now_tests = config["train"].get("test") and stored["train"].get("test") is False
+    return now_tests or stored.get("objective") != config.get("objective")  # It picks the best.
 
 
 def _refuse_to_start_over(run: RunFolder) -> None:

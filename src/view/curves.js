@@ -22,6 +22,16 @@ function heightAt({ step, mean }, at) {
   return y0 + (y1 - y0) * (at - x0) / (x1 - x0);
 }
 
+// For tooltips: the epoch at each of these rising steps.
+function epochsAt(run, steps) {
+  const { step, mean } = run.curves.epoch ?? {};
+  let i = 0;
+  return steps.map((at) => {
+    while (step && i < step.length - 1 && step[i] < at) i++;
+    return step ? `, epoch ${Math.round(mean[i])}` : "";
+  });
+}
+
 // The lowest and highest values behind a thinned curve's means.
 function bandTrace(run, { step, mean, low, high }) {
   const forth = step.map((_, i) => i).filter((i) => mean[i] !== null);
@@ -48,10 +58,11 @@ function curveTraces(run, name, { banded, bold, range }) {
     meta,
     x: curve.step,
     y: curve.mean,
+    text: epochsAt(run, curve.step),
     mode: sparse ? "lines+markers" : "lines",
     line: { color: run.color, width: bold ? 2.2 : 1.3 },
     marker: { size: curve.step.length < 25 ? 4 : 2 },
-    hovertemplate: "%{meta[0]}<br>step %{x:d}: %{y:.4~g}<extra></extra>",
+    hovertemplate: "%{meta[0]}<br>step %{x:d}%{text}: %{y:.4~g}<extra></extra>",
   });
 
   const stopped = ["failed", "interrupted"].includes(run.status);
@@ -109,7 +120,7 @@ function drawCurves({ shown, series, rankings, metric }) {
   const losses = unique(shown.flatMap((run) => Object.keys(run.losses))).slice(0, FEW_LOSSES);
   const first = [...losses, ...fewMetrics(shown, metric).map((name) => `eval/${name}`), "train/lr", "train/grad_norm"];
   const rest = unique(shown.flatMap((run) => Object.keys(run.curves)))
-    .filter((name) => !inFamily.has(name.replace(/^eval\//, "")));
+    .filter((name) => name !== "epoch" && !inFamily.has(name.replace(/^eval\//, "")));
   rest.sort((a, b) => b.startsWith("train/") - a.startsWith("train/"));
   // A chart of one constant, such as the number of samples, says nothing.
   const varies = (name) => unique(having(name).flatMap((run) => definedValues(run.curves[name]))).length > 1;

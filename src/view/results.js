@@ -10,8 +10,8 @@ const LARGE_FAMILY = 16;
 const isFinished = (run) => run.status === "completed";
 
 // The mean, the sample standard deviation and the count, over the finished runs that have the metric.
-function spread(some, metric) {
-  const values = some.filter(isFinished).map((run) => run.metrics[metric]).filter(Number.isFinite);
+function spread(some, metric, field = "metrics") {
+  const values = some.filter(isFinished).map((run) => run[field][metric]).filter(Number.isFinite);
   const n = values.length;
   const mean = n ? sum(values) / n : null;
   if (n < 2) return { n, mean, std: null };
@@ -123,4 +123,11 @@ function headlineMetrics(some) {
     return values.length === 1 && Number.isInteger(values[0]) && values[0] > 100;
   }
   return metricsOf(some).filter((name, i) => i === 0 || !(inFamily.has(name) || isFixedCount(name)));
+}
+
+// The test set's metrics, in the order of the evaluation's. They are shown, and rank nothing.
+function testMetrics(some) {
+  const having = unique(some.flatMap((run) => Object.keys(run.test_metrics)));
+  const inOrder = unique([...metricsOf(some).filter((name) => having.includes(name)), ...having]);
+  return inOrder.filter((name) => !inFamily.has(name));
 }

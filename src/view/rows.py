@@ -4,13 +4,25 @@ import time
 from collections import Counter
 from typing import Any
 
-from .run import Run, metric_names
+from .run import Run, metric_columns
 from .settings import Setting, Spread
 from .table import format_table, format_value, harmless, without_empty_columns
 
 NOTE_WIDTH = 160
 OWN_COLUMNS = {
-    *("job", "run", "folder", "status", "step", "eta", "restarts", "slurm", "updated", "note"),
+    *(
+        "job",
+        "run",
+        "folder",
+        "status",
+        "step",
+        "epoch",
+        "eta",
+        "restarts",
+        "slurm",
+        "updated",
+        "note",
+    ),
     *("jobs", "finished", "failed"),
 }
 
@@ -57,9 +69,10 @@ def format_runs(runs: list[Run], metrics: list[str]) -> str:
             **swept_columns(swept | run.values),
             "status": run.status,
             "step": f"{run.step}/{run.max_steps}" if run.max_steps else run.step,
+            "epoch": run.epoch,
             "eta": None if run.eta is None else duration(run.eta),
             **{name: run.losses.get(name) for name in losses},
-            **{f"eval/{name}": run.metrics.get(name) for name in metrics},
+            **{column: run.value(column) for column in metrics},
             "restarts": len(run.restarts) or None,
             "slurm": run.slurm_job,
             "updated": run.updated and f"{duration(time.time() - run.updated)} ago",
@@ -94,7 +107,7 @@ def format_settings(settings: list[Setting], repeats: list[str], metrics: list[s
             cell = mean_and_std(spread)
             if 0 < spread.n < len(setting.finished):
                 cell += f" (n={spread.n})"
-            row[f"eval/{name}"] = cell
+            row[name] = cell
         if setting.note:
             row["note"] = setting.note
         rows.append(row)
@@ -106,7 +119,7 @@ def csv_of_runs(runs: list[Run]) -> list[dict[str, Any]]:
     """One row a run, with every metric."""
     swept = dict.fromkeys(key for run in runs for key in run.values)
     losses = dict.fromkeys(name for run in runs for name in run.losses)
-    metrics = metric_names(runs)
+    metrics = metric_columns(runs)
     return [
         {
             "folder": run.path,
@@ -114,7 +127,7 @@ def csv_of_runs(runs: list[Run]) -> list[dict[str, Any]]:
             "status": run.status,
             "step": run.step,
             **{name: run.losses.get(name) for name in losses},
-            **{f"eval/{name}": run.metrics.get(name) for name in metrics},
+            **{column: run.value(column) for column in metrics},
             "restarts": len(run.restarts),
             "note": run.note,
         }
@@ -125,7 +138,7 @@ def csv_of_runs(runs: list[Run]) -> list[dict[str, Any]]:
 def csv_of_settings(settings: list[Setting]) -> list[dict[str, Any]]:
     """One row a setting, with the mean, standard deviation and count of every metric."""
     swept = dict.fromkeys(key for setting in settings for key in setting.values)
-    metrics = metric_names([run for setting in settings for run in setting.runs])
+    metrics = metric_columns([run for setting in settings for run in setting.runs])
     rows = []
     for setting in settings:
         first = setting.runs[0]
@@ -138,7 +151,7 @@ def csv_of_settings(settings: list[Setting]) -> list[dict[str, Any]]:
         }
         for name in metrics:
             for statistic, value in setting.spread(name)._asdict().items():
-                row[f"eval/{name} {statistic}"] = value
+                row[f"{name} {statistic}"] = value
         row["note"] = setting.note
         rows.append(row)
     return rows

@@ -35,11 +35,14 @@ class Run:
     command: str = "train"
     step: int | None = None
     max_steps: int | None = None
+    epoch: int | None = None
     eta: float | None = None
     updated: float | None = None
     loss: float | None = None
     losses: dict[str, float | None] = field(default_factory=dict)
     metrics: dict[str, float | None] = field(default_factory=dict)
+    test_metrics: dict[str, float | None] = field(default_factory=dict)
+    test_step: int | None = None
     objective: str | None = None
     mode: str = "max"
     restarts: list[int] = field(default_factory=list)
@@ -53,6 +56,11 @@ class Run:
     seconds: dict[str, list[float]] = field(default_factory=dict)
     slowest_rank: int | None = None
     slowdown: float | None = None
+
+    def value(self, column: str) -> float | None:
+        """The metric that a table calls `eval/NAME` or `test/NAME`."""
+        split, _, name = column.partition("/")
+        return (self.test_metrics if split == "test" else self.metrics).get(name)
 
     @property
     def straggler(self) -> str | None:
@@ -182,6 +190,9 @@ def _fill(run: Run) -> None:
 
     rows = _last_rows(folder.metrics)
     run.losses = _losses(rows)
+    run.epoch = next(
+        (int(row["epoch"]) for row in rows if finite(row.get("epoch")) is not None), None
+    )
     run.loss = run.losses.get("train/loss")
     if run.status == "failed":
         _correct_failure(run, rows)
@@ -190,6 +201,12 @@ def _fill(run: Run) -> None:
     objective = result.get("objective") or {}
     run.objective = _text(objective.get("metric"))
     run.mode = str(objective.get("mode", "max"))
+    tested = result.get("test_metrics") or {}
+    run.test_metrics = {name: finite(value) for name, value in tested.items()}
+    run.test_step = int(result.get("test_step") or 0) or None
+    if tested and run.command == "evaluate":  # Its scores are the test set's, which rank nothing.
+        run.metrics = {}
+        run.objective = None
 
     starts = result.get("starts") or [{}]
     run.restarts = [int(start["step"]) for start in starts[1:]]
@@ -221,3 +238,12 @@ def metric_names(runs: list[Run]) -> list[str]:
     names = dict.fromkeys(name for run in runs for name in run.metrics)
     objectives = {run.objective for run in runs}
     return sorted(names, key=lambda name: name not in objectives)
+
+
+def metric_columns(runs: list[Run], most: int | None = None) -> list[str]:
+    """`eval/NAME` for the first `most` metrics, and then `test/NAME` for as many."""
+    names = metric_names(runs)
+    tested = dict.fromkeys(name for run in runs for name in run.test_metrics)
+    in_order = dict.fromkeys([*(name for name in names if name in tested), *tested])
+    columns = [f"eval/{name}" for name in names[:most]]
+    return columns + [f"test/{name}" for name in list(in_order)[:most]]

@@ -35,9 +35,9 @@ class Setting:
         """The finished runs whose objective is defined."""
         return [run for run in self.finished if score(run) is not None]
 
-    def spread(self, metric: str) -> Spread:
-        """Over the finished runs in which the metric is defined."""
-        values = [run.metrics.get(metric) for run in self.finished]
+    def spread(self, column: str) -> Spread:
+        """Over the finished runs in which that metric, such as `eval/loss`, is defined."""
+        values = [run.value(column) for run in self.finished]
         defined = [float(value) for value in values if value is not None]
         mean = statistics.mean(defined) if defined else None
         std = statistics.stdev(defined) if len(defined) > 1 else None

@@ -5,7 +5,7 @@ import json
 from pathlib import Path
 
 from .rows import csv_of_runs, csv_of_settings, format_restarts, format_runs, format_settings, tally
-from .run import Run, metric_names
+from .run import Run, metric_columns
 from .settings import Setting, rank_settings, varied_repeats
 from .survey import by_sweep, survey
 from .table import format_csv, harmless
@@ -17,7 +17,7 @@ def format_status(runs: list[Run]) -> str:
     """One table for the single runs and one for each sweep, and one more if it has repeats."""
     tables = []
     for sweep, group in by_sweep(runs).items():
-        metrics = metric_names(group)[:METRICS_SHOWN]
+        metrics = metric_columns(group, METRICS_SHOWN)
         title = f"Sweep {sweep}" if sweep else "Runs"
         tables.append(f"{harmless(title)}: {tally(group)}\n{format_runs(group, metrics)}")
         if restarts := format_restarts(group):

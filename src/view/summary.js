@@ -48,6 +48,14 @@ function warnOfMissing({ best, scored }) {
   return line("warning", `Its mean leaves out ${missing}, which may flatter it.${instead}`);
 }
 
+// What the weights that were chosen scored on the test set.
+function describeTest(some) {
+  const scores = testMetrics(some).slice(0, HEADLINE_METRICS)
+    .map((name) => `${name} ${meanAndStd(spread(some, name, "test_metrics"))}`);
+  const step = some.length === 1 && some[0].test_step ? `, with the weights of step ${some[0].test_step}` : "";
+  return scores.length ? line("", strong("Test: "), scores.join(" · "), step) : null;
+}
+
 function announceWinner(ranking) {
   const { best, group } = ranking;
   const over = group.repeats.length ? ` over ${counted(best.result.n, "run")}` : ` in ${nameRuns(best.runs)}`;
@@ -55,6 +63,7 @@ function announceWinner(ranking) {
   return [
     line("winner", `Best: ${cut(overrides || best.label, 200)}`),
     line("score", `${best.objective} `, strong(meanAndStd(best.result)), over),
+    describeTest(best.runs),
     warnOfMissing(ranking),
     judgeNoise(ranking),
   ];
@@ -68,9 +77,9 @@ function figures(some, textOf) {
 
 function describeOnlyRun(run) {
   const parts = [`Run ${run.label}`, ...run.words];
-  if (!metricsOf([run]).length) parts.push("no metrics");
+  if (!metricsOf([run]).length && !testMetrics([run]).length) parts.push("no metrics");
   else if (!isFinished(run)) parts.push(`${run.status}, so this is its latest evaluation`);
-  return [figures([run], (name) => short(run.metrics[name])), line("faint", parts.join(" · "))];
+  return [figures([run], (name) => short(run.metrics[name])), describeTest([run]), line("faint", parts.join(" · "))];
 }
 
 function describeOnlySetting(setting) {
@@ -79,6 +88,7 @@ function describeOnlySetting(setting) {
   const missing = leftOut(setting);
   return [
     figures(finished, (name) => meanAndStd(spread(finished, name))),
+    describeTest(finished),
     line("faint", [what, ...setting.words].join(" · ")),
     missing.length ? line("warning", `This leaves out ${missing.join(", ")}.`) : null,
   ];

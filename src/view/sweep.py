@@ -3,7 +3,7 @@
 from muster.runs.sweep import Sweep
 
 from .rows import format_settings, mean_and_std, short_note, swept_columns, tally
-from .run import Run, metric_names, read
+from .run import Run, metric_columns, read
 from .settings import Setting, best_first, rank_settings, sweep_jobs, varied_repeats
 from .table import counted, format_table, format_value, harmless
 
@@ -14,8 +14,9 @@ def _format_jobs(runs: list[Run], metrics: list[str]) -> str:
     rows = []
     for run in runs:
         row = {"job": run.path.name, **swept_columns(run.values), "status": run.status}
-        for name in metrics:
-            row[f"eval/{name}" if name in row else name] = run.metrics.get(name)
+        for column in metrics:
+            name = column.removeprefix("eval/")
+            row[column if name in row or name in metrics else name] = run.value(column)
         if run.note:
             row["note"] = short_note(run)
         rows.append(row)
@@ -27,13 +28,14 @@ def _announce(best: Setting) -> str:
     values = " ".join(f"{key}={format_value(value)}" for key, value in best.values.items())
     objective = str(best.scored[0].objective)
     counts = f"{len(best.scored)} of {counted(len(best.runs), 'run')}"
-    return f"Best setting: {values}, {objective} {mean_and_std(best.spread(objective))} in {counts}"
+    result = mean_and_std(best.spread(f"eval/{objective}"))
+    return f"Best setting: {values}, {objective} {result} in {counts}"
 
 
 def sweep_table(sweep: Sweep) -> str:
     """The settings if there are repeats, then this command's jobs, then a count of outcomes."""
     runs = [read(job) for job in sweep_jobs(sweep.path, sweep.asked)]
-    metrics = metric_names(runs)[:METRICS_SHOWN]
+    metrics = metric_columns(runs, METRICS_SHOWN)
     settings = rank_settings(runs)
     repeats = varied_repeats(runs)
 

@@ -43,11 +43,11 @@ const fewMetrics = (some, chosen) => unique([...headlineMetrics(some).slice(0, F
 
 function drawSettingsTable({ group, settings, best, scored }, metric) {
   const members = settings.flatMap((setting) => setting.runs);
-  const ofMetric = (name) => ({
-    name: `eval/${name}`,
-    value: (setting) => spread(setting.runs, name).mean,
+  const ofMetric = (split, field) => (name) => ({
+    name: `${split}/${name}`,
+    value: (setting) => spread(setting.runs, name, field).mean,
     show(setting) {
-      const result = spread(setting.runs, name);
+      const result = spread(setting.runs, name, field);
       return meanAndStd(result) + (result.n < finished(setting) ? ` (n=${result.n})` : "");
     },
   });
@@ -63,15 +63,18 @@ function drawSettingsTable({ group, settings, best, scored }, metric) {
     const place = scored.includes(setting) ? `${scored.indexOf(setting) + 1}` : "–";
     return element("span", {}, `${place} `, ...colors.map(swatch));
   }
-  const [first, ...further] = fewMetrics(members, metric).map(ofMetric);
+  const [first, ...further] = fewMetrics(members, metric).map(ofMetric("eval", "metrics"));
+  const [firstTest, ...furtherTests] = testMetrics(members).slice(0, FEW_METRICS).map(ofMetric("test", "test_metrics"));
   const ofKey = (key) => exactColumn(key, (setting) => setting.runs[0].config[key]);
   const columns = [
     { name: "rank", value: (setting) => settings.indexOf(setting) + 1, show: name },
     first,
+    firstTest,
     { name: "finished", value: finished, show: (setting) => `${finished(setting)}/${setting.runs.length}` },
     ...group.keys.slice(0, FEW_KEYS).map(ofKey),
     { name: "note", value: note },
     ...further,
+    ...furtherTests,
     ...group.keys.slice(FEW_KEYS).map(ofKey),
     { name: "runs", value: (setting) => setting.runs.map((run) => run.label).join(", ") },
   ];
@@ -109,11 +112,13 @@ function drawRuns({ scope, matching, groups, rankings, metric }) {
 
   const few = {
     keys: swept.slice(0, FEW_KEYS), losses: losses.slice(0, FEW_LOSSES), metrics: fewMetrics(scope, metric),
+    tests: testMetrics(scope).slice(0, FEW_METRICS),
   };
   const all = {
     keys: unique([...swept, ...differing]),
     losses,
     metrics: unique([...few.metrics, ...metricsOf(scope).filter((name) => !inFamily.has(name))]),
+    tests: testMetrics(scope),
   };
   const more = Object.values(all).flat().length - Object.values(few).flat().length;
   $("#wide + span").textContent = counted(more, "more column");
@@ -124,15 +129,19 @@ function drawRuns({ scope, matching, groups, rankings, metric }) {
   const status = (run) => element("span", { className: `status ${run.status}` }, run.status);
   // Status and objective come first, so that a phone shows them however many keys there are.
   const metrics = shown.metrics.map((one) => ({ name: `eval/${one}`, value: (run) => run.metrics[one] }));
+  const tests = shown.tests.map((one) => ({ name: `test/${one}`, value: (run) => run.test_metrics[one] }));
   drawTable("runs", [
     { name: "run", value: (run) => run.label, show: name, before: tickBox("tick-all", matching, unticked) },
     { name: "status", value: (run) => run.status, show: status },
     ...metrics.slice(0, 1),
+    ...tests.slice(0, 1),
     ...shown.keys.map((key) => exactColumn(key, (run) => run.config[key])),
     { name: "step", value: (run) => run.step, show: (run) => [run.step, run.max_steps].filter((n) => n != null).join("/") },
+    { name: "epoch", value: (run) => run.epoch },
     { name: "eta", value: (run) => run.eta, show: (run) => run.eta_text },
     ...shown.losses.map((loss) => ({ name: loss, value: (run) => run.losses[loss] })),
     ...metrics.slice(1),
+    ...tests.slice(1),
     { name: "restarts", value: (run) => run.restarts.length || null },
     { name: "slurm", value: (run) => run.slurm_job },
     { name: "note", value: (run) => run.note || null, className: "note" },

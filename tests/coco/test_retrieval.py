@@ -14,10 +14,10 @@ from coco.made import metrics, write
 from engine.toys import column, tensors
 from hypothesis import given
 from hypothesis import strategies as st
+from inprocess import batches_of
 from PIL import Image
 
 from muster.engine import InputError, Step
-from muster.engine.batches import make_batches
 from muster.engine.parts.seeds import seed_all
 from muster.metrics import retrieval
 from muster.metrics.retrieval import retrieval_metrics
@@ -217,8 +217,7 @@ def plain_loop(walls):
     task = Retrieval(walls.annotations, walls.images, train_annotations=walls.annotations)
     seed_all(0, "model")
     model = task.build_model(towers(walls)).train()
-    cfg = SimpleNamespace(batch_size=10, max_steps=STEPS, micro_batch_size=None, drop_last=False)
-    sampler = make_batches(task, task.train_data(), cfg, 0, lambda size: [range(size)])
+    sampler = batches_of(task, task.train_data(), batch_size=10, max_steps=STEPS)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9)
     losses = []
     for done in range(STEPS):

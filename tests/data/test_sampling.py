@@ -4,19 +4,19 @@ import logging
 import tracemalloc
 from collections import Counter
 from fractions import Fraction
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from data.shards import FORMATS, number, write_shards
 from hypothesis import given
 from hypothesis import strategies as st
+from inprocess import batches_of
 from torch.utils.data import ConcatDataset, Subset
 
 from muster.data import Mixture, Records
 from muster.data.formats.parquet import Parquet
-from muster.engine import InputError
-from muster.engine.batches import make_batches, split_evenly
+from muster.engine import InputError, Task
+from muster.engine.batches import split_evenly
 from muster.engine.checkpoint.upgrade import upgrade
 from muster.engine.parts.seeds import seed_of
 from muster.engine.reading.identity import identify, require_unchanged
@@ -25,14 +25,12 @@ from muster.engine.reading.sources import read
 
 
 def make(data, size, steps=1000, seed=0, rank=0, ranks=1, **options):
-    cfg = SimpleNamespace(
-        batch_size=size, micro_batch_size=None, drop_last=False, max_steps=steps, epochs=1
-    )
-
     def split(size):
         return [split_evenly(range(size), ranks)[rank]]
 
-    return make_batches(SimpleNamespace(collate=list), data, cfg, seed, split, **options)
+    task = Task()
+    task.collate = list
+    return batches_of(task, data, split, seed, batch_size=size, max_steps=steps, **options)
 
 
 def batches(one, steps):

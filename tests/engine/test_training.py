@@ -181,7 +181,9 @@ def test_the_default_task_learns_the_digits(tmp_path):
     process = support.train(tmp_path).ok()
     assert result(tmp_path)["metrics"]["accuracy"] >= 0.97
     assert result(tmp_path)["metrics"]["samples"] == 360
-    assert re.search(r"train step \d+/460  loss \S+  \S+ step/s  ETA \d\d:\d\d  ", process.stdout)
+    assert re.search(
+        r"train step \d+/460  epoch \d+  loss \S+  \S+ step/s  ETA \d\d:\d\d  ", process.stdout
+    )
     assert re.search(r"  \d+ samples/s  peak memory \d+ MB\n", process.stdout)
     assert "\r" not in process.output
 

@@ -3,13 +3,14 @@
 import copy
 import inspect
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from torch.optim import Optimizer
 
 from muster import dist
+from muster.engine.config import TrainConfig
 from muster.engine.parts.layout import Layout
 from muster.engine.parts.schedules import Schedule
 from muster.engine.reading.identity import Identity
@@ -52,6 +53,7 @@ class Fork:
     checkpoint: Checkpoint
     saved: dict[str, Any]  # the loop's state in it
     changes: dict[str, list[Any]]
+    has_other_data: bool = False
 
     @classmethod
     def open(cls, path: str, run: RunFolder, layout: Layout) -> "Fork":
@@ -85,8 +87,14 @@ class Fork:
         try:
             identity.load_state_dict(self.saved)
         except InputError:
-            self.saved["positions"] = None  # A stream starts from its beginning.
+            self.has_other_data = True
             log.warning("The fork's training set is not the one that the checkpoint was made with.")
+
+    def old_config(self, cfg: TrainConfig) -> TrainConfig | None:
+        """`cfg` as it cut the source's batches; None if those were of other data."""
+        keys = [key for key in ("batch_size", "drop_last") if f"train.{key}" in self.changes]
+        old = {key: self.changes[f"train.{key}"][0] for key in keys}
+        return None if self.has_other_data else replace(cfg, **old)
 
     def adjust(
         self,

@@ -17,6 +17,8 @@ LOOP: dict[str, Any] = {
     "built_options": None,
     "eval_modules": None,
     "positions": None,
+    "origin": None,
+    "sampler": None,
     "row": None,
     "evaluating": False,
     "overflows": 0,

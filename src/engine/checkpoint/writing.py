@@ -92,7 +92,7 @@ class Checkpointer:
         """On rank 0, calls `add_to(the latest checkpoint, *arguments)` once that is written."""
         if self.rank == 0:
             watched = dist.watched("writing a checkpoint")(add_to)
-            path = self._path(self.saved_step)
+            path = self.run.checkpoint(self.saved_step)
             self.pending.append(self.thread.submit(watched, path, *arguments))
 
     def mark_best(self, step: int) -> None:
@@ -115,9 +115,6 @@ class Checkpointer:
         """After a failure, a lone rank lets its save land. Others must first tell their peers."""
         self.thread.shutdown(wait=dist.get_world_size() == 1)
 
-    def _path(self, step: int) -> Path:
-        return self.run.checkpoints / f"step_{step:08d}"
-
     @dist.watched("writing a checkpoint")
     def _write(
         self, step: int, stored: dict[str, Any], finite: Mapping[str, str], copies: HostCopies
@@ -127,7 +124,7 @@ class Checkpointer:
             if key in self.staged and not is_finite(self.staged[key]):
                 what = f"{key.partition('/')[2]} is not finite after step {step}"
                 raise NotFinite(what, step, self.run, advice)
-        path = self._path(step)
+        path = self.run.checkpoint(step)
         draft = path.with_name(f".{path.name}")
         with writing(path):
             try:
@@ -160,27 +157,27 @@ class Checkpointer:
         if self.run.metrics.exists():
             sync(self.run.metrics)
         self.run.check_claim()
-        draft.rename(self._path(step))
+        draft.rename(self.run.checkpoint(step))
         sync(self.run.checkpoints)
         if self.interim:
-            self.interims.add(self._path(step))
+            self.interims.add(self.run.checkpoint(step))
         else:
-            self.regular.append(self._path(step))
+            self.regular.append(self.run.checkpoint(step))
         self._prune()
 
     @dist.watched("writing a checkpoint")
     def _link_best(self, step: int) -> None:
-        if not self._path(step).exists():
+        if not self.run.checkpoint(step).exists():
             return
         best = self.run.checkpoints / "best"
         if best.is_dir() and not best.is_symlink():  # `cp -rL` and `scp -r` turn a link into this.
             _remove(best)
         with replacing(best) as link:
-            link.symlink_to(self._path(step).name)
-        if self._path(step) in self.interims:
-            (self._path(step) / INTERIM).unlink(missing_ok=True)
-            self.interims.remove(self._path(step))
-            bisect.insort(self.regular, self._path(step), key=step_of)
+            link.symlink_to(self.run.checkpoint(step).name)
+        if self.run.checkpoint(step) in self.interims:
+            (self.run.checkpoint(step) / INTERIM).unlink(missing_ok=True)
+            self.interims.remove(self.run.checkpoint(step))
+            bisect.insort(self.regular, self.run.checkpoint(step), key=step_of)
         self._prune()
 
     def _prune(self) -> None:

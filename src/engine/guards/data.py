@@ -10,17 +10,17 @@ import math
 import os
 import time
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, suppress
 from functools import partial
-from itertools import chain, count, islice
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
 import torch
 
 from muster import dist
-from muster.engine.batches import Batches
+from muster.engine.batches import Batches, Sampled
 from muster.engine.config import EvalConfig
 from muster.engine.parts.nested import leaves
 from muster.engine.parts.observer import Observer
@@ -51,12 +51,12 @@ DIFFERENT_DATA = (
 def check_training_data(batches: Batches, done: int) -> None:
     """Looks at the samples after `done` steps. Every rank must call it."""
     workers = batches.cfg.workers
-    batches.announce(done + 1)
     if shards := batches.shards:
+        _rewind_stream(batches, done)
         several_readers = len(shards.shards) < dist.get_world_size() or workers > 1
         _check_stream("training set", shards, batches.seed, workers, several_readers)
     else:
-        _check_samples("training set", batches.task, partial(_next_samples, batches, done), workers)
+        _check_samples("training set", batches.task, _next_samples(batches, done), workers)
 
 
 def check_evaluation_data(task: Task, name: str, data: Any, seed: int, cfg: EvalConfig) -> None:
@@ -66,12 +66,12 @@ def check_evaluation_data(task: Task, name: str, data: Any, seed: int, cfg: Eval
     if shards := as_shards(data):
         _check_stream(name, shards, seed, 0, several_readers=False)
     else:
-        _check_samples(name, task, partial(_spread_samples, data, seed, cfg.limit), cfg.workers)
+        _check_samples(name, task, _spread_samples(data, seed, cfg.limit), cfg.workers)
 
 
 def data_repeats(batches: Batches, done: int) -> bool:
     """Whether the samples after `done` steps are the same each time that they are read."""
-    readings = _read_twice(batches, done, MOST_SAMPLES, in_pairs=True)
+    readings = _twice_reader(batches, done, MOST_SAMPLES, in_pairs=True)()
     return bool(readings[0]) and not _random_fields([readings])
 
 
@@ -82,7 +82,7 @@ class HookGuard(Observer):
         # Only in workers does `collate` see a stale task, or can a stream be read on the side.
         has_workers = batches.cfg.workers > 0
         self.enabled = has_workers or not batches.shards
-        self.read = partial(_read_twice, batches, done, 2, in_pairs=has_workers)
+        self.read = _twice_reader(batches, done, 2, in_pairs=has_workers)
         self.first = self.read() if self.enabled else ({}, {})
 
     def before_save(self, number: int, state: dict[str, Any]) -> None:
@@ -96,50 +96,77 @@ class HookGuard(Observer):
             raise InputError(
                 f"By step {number}, sample {label} of the training set has changed (its {key}), "
                 "probably in one of the task's hooks. Loader workers never see such a change, and "
-                "a resume loses it. Give the dataset a method set_step(number) that makes the "
-                "change: it is called wherever the dataset is read, before each step."
+                "a resume loses it. Give the dataset a method set_epoch(epoch) or set_step(number) "
+                "that makes the change: it is called wherever the dataset is read."
             )
 
 
-def _read_twice(
+class SamplerGuard(Observer):
+    """Before a new run's first save, which it tries in its second step, draws the order again."""
+
+    def __init__(self, batches: Sampled) -> None:
+        self.planner = batches.planner
+        self.has_passed = False
+
+    def before_save(self, number: int, state: dict[str, Any]) -> None:
+        if not self.has_passed:
+            self.planner.require_repeatable()
+        self.has_passed = True
+
+
+def _twice_reader(
     batches: Batches, done: int, samples: int, in_pairs: bool
-) -> tuple[Reading, Reading]:
+) -> Callable[[], tuple[Reading, Reading]]:
+    """A function that reads the samples after `done` steps twice, however far the run has got."""
+    if batches.shards:
+        return partial(_read_stream_twice, batches, batches.shards, done)
+    readers = _next_samples(batches, done)
+    read = partial(_read_samples, batches.task, readers, samples, math.inf, samples, in_pairs)
+    return partial(_as_a_loader_would, read, batches.cfg.workers)
+
+
+def _read_stream_twice(batches: Batches, data: Shards, done: int) -> tuple[Reading, Reading]:
     """Both are empty for a stream that can be read only once."""
-    workers = batches.cfg.workers
-    if not batches.shards:
-        readers = partial(_next_samples, batches, done)
-        read = partial(_read_samples, batches.task, readers, samples, math.inf, samples, in_pairs)
-        return _as_a_loader_would(read, workers)
-    if _is_one_shot(batches.shards):
+    if _is_one_shot(data):
         return {}, {}
-    batches.announce(done + 1)
-    records = partial(_read_records, batches.shards, batches.seed, True)
+    _rewind_stream(batches, done)
+    records = partial(_read_records, data, batches.seed, True)
+    workers = batches.cfg.workers
     return _as_a_loader_would(records, workers), _as_a_loader_would(records, workers)
+
+
+def _rewind_stream(batches: Batches, done: int) -> None:
+    batches.listeners.set_epoch(0)
+    batches.listeners.set_step(done + 1)
 
 
 def _is_one_shot(data: Shards) -> bool:
     return any(isinstance(shard, Iterator) for shard in data.shards[:1])
 
 
-def _next_samples(batches: Batches, done: int) -> Iterator[Reader]:
-    def read_one(draw: Draw, number: int) -> Any:
-        batches.announce(number)
-        return read_draws([draw])[0]
-
-    for step in count(done):
-        for draw in batches.draws(step):
-            yield draw.name.label, partial(read_one, draw, step + 1)
+def _next_samples(batches: Batches, done: int) -> list[Reader]:
+    steps = range(done, batches.max_steps)
+    draws = islice(((draw, step) for step in steps for draw in batches.draws(step)), MOST_SAMPLES)
+    return [(draw.name.label, partial(_read_draw, draw, step + 1)) for draw, step in draws]
 
 
-def _spread_samples(data: Any, seed: int, limit: int | None) -> Iterator[Reader]:
+def _read_draw(draw: Draw, number: int) -> Any:
+    draw.source.set_epoch(draw.epoch)
+    draw.source.listeners.set_step(number)
+    return read_draws([draw])[0]
+
+
+def _spread_samples(data: Any, seed: int, limit: int | None) -> list[Reader]:
     indices = range(len(data))[:limit]
-    for index in indices[:: math.ceil(len(indices) / MOST_SAMPLES)]:
-        yield str(index), lambda index=index: try_samples(data, [index], seed, "eval")[0]  # type: ignore[misc]
+    spread = indices[:: math.ceil(len(indices) / MOST_SAMPLES)]
+    return [(str(index), partial(_read_index, data, index, seed)) for index in spread]
 
 
-def _check_samples(
-    name: str, task: Task, readers: Callable[[], Iterable[Reader]], workers: int
-) -> None:
+def _read_index(data: Any, index: int, seed: int) -> Any:
+    return try_samples(data, [index], seed, "eval")[0]
+
+
+def _check_samples(name: str, task: Task, readers: list[Reader], workers: int) -> None:
     def look(samples: int, seconds: float, repeated: int) -> list[Any]:
         in_pairs = dist.get_world_size() > 1
         read = partial(_read_samples, task, readers, samples, seconds, repeated, in_pairs)
@@ -195,7 +222,7 @@ def _as_a_loader_would(read: Callable[[int], Any], workers: int) -> Any:
 
 def _read_samples(
     task: Task,
-    readers: Callable[[], Iterable[Reader]],
+    readers: list[Reader],
     most: int,
     seconds: float,
     repeated: int,
@@ -206,7 +233,7 @@ def _read_samples(
     deadline = time.monotonic() + seconds
     first = {}
     second = {}
-    for number, (label, read) in enumerate(islice(readers(), most)):
+    for number, (label, read) in enumerate(readers[:most]):
         if number >= FEWEST_SAMPLES and time.monotonic() > deadline:
             break
         if label in first:  # In another epoch it has another augmentation.

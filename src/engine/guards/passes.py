@@ -30,8 +30,9 @@ log = logging.getLogger(__name__)
 
 
 class PassGuard(Observer):
-    def __init__(self, strategy: Strategy, repeats_passes: bool) -> None:
+    def __init__(self, strategy: Strategy, repeats_passes: bool, sizes_vary: bool) -> None:
         """`repeats_passes` says that the loss runs some forward passes twice."""
+        self.sizes_vary = sizes_vary
         self.strategy = strategy
         self.model = strategy.model
         self.repeats_passes = repeats_passes
@@ -40,7 +41,7 @@ class PassGuard(Observer):
     @contextmanager
     def around_passes(self, batch: Batch, step: Step) -> Iterator[None]:
         strategy = self.strategy
-        is_short = batch.size < strategy.cfg.batch_size
+        is_short = self.sizes_vary or batch.size < strategy.cfg.batch_size
         leaves_idle = is_short and not strategy.split(batch.size, strategy.world_size - 1)
         with ExitStack() as contexts:
             if leaves_idle:

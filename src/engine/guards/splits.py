@@ -4,7 +4,7 @@ import math
 import time
 from collections import Counter
 from collections.abc import Iterator
-from itertools import islice
+from itertools import islice, product
 from typing import Any
 
 import numpy as np
@@ -26,32 +26,37 @@ SMALLEST_INPUT = 32  # bytes; a smaller part, such as a label, does not tell sam
 PROBES = 16
 
 REMEDY = (
-    "Split the data once, with a seed of its own, and give one part to train_data() and the other "
-    "to eval_data(). Two calls of random_split() draw two different splits. If the overlap is "
-    "meant, give the task the attribute evaluates_on_training_data = True."
+    "Split the data once, with a seed of its own, and give one part each to train_data(), "
+    "eval_data() and test_data(). Two calls of random_split() draw two different splits. If the "
+    "overlap is meant, give the task the attribute evaluates_on_training_data = True."
 )
 
 
-def held_out(sets: dict[str, Any]) -> dict[str, Any]:
+def held_out(sets: dict[str, Any], kind: str = "evaluation set") -> dict[str, Any]:
     """By title. A set whose name starts with `train` shows how well the training set is fitted."""
     return {
-        f"the evaluation set {name}".strip(): data
+        f"the {kind} {name}".strip(): data
         for name, data in sets.items()
         if data is not None and not name.startswith("train")
     }
 
 
-def require_one_split(task: Task, training: Any, sets: dict[str, Any], both_drew: bool) -> None:
+def require_one_split(
+    task: Task, used: dict[str, Any], sets: dict[str, Any], both_drew: bool
+) -> None:
     """Raises if the data was split twice, in two ways. Every rank must call it.
 
-    `both_drew` says that `train_data` and `eval_data` each drew random numbers.
+    `sets` must be held out from those that are `used`. Both are by title. `both_drew` says that
+    the task drew random numbers for each side.
     """
-    if getattr(task, "evaluates_on_training_data", False) or as_shards(training):
+    if getattr(task, "evaluates_on_training_data", False):
         return
     finding = ""
-    for title, data in held_out(sets).items() if dist.is_main_process() else ():
-        if not as_shards(data) and (shared := _split_twice(training, data, both_drew)):
-            finding = f"{shared} samples of {title} are in the training set too."
+    pairs = product(used.items(), sets.items()) if dist.is_main_process() else ()
+    for (source, training), (title, data) in pairs:
+        is_indexed = not as_shards(training) and not as_shards(data)
+        if is_indexed and (shared := _split_twice(training, data, both_drew)):
+            finding = f"{shared} samples of {title} are in {source} too."
     if finding := dist.broadcast_object(finding):
         raise InputError(f"{finding} {REMEDY}")
 

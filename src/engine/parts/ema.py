@@ -1,11 +1,13 @@
 """An exponential moving average of the trained parameters, and of buffers such as BatchNorm's."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
 from torch import Tensor
 
+from muster.engine.config import TrainConfig
 from muster.engine.guards.finite import is_finite
 
 from . import private
@@ -14,14 +16,19 @@ from .model import Parameters, preserved
 from .module_state import is_writable
 from .precision import widened
 
+log = logging.getLogger(__name__)
+
+WARMUP_POWER = 2 / 3  # as in timm
+
 
 class Average:
     """With no decay it holds nothing, and does nothing."""
 
-    def __init__(self, parameters: Parameters, buffers: Buffers, decay: float | None) -> None:
+    def __init__(self, parameters: Parameters, buffers: Buffers, cfg: TrainConfig) -> None:
         self.parameters = parameters
         self.buffers = buffers
-        self.decay = decay
+        self.decay = cfg.ema
+        self.warms_up = cfg.ema_warmup
         self.values: dict[str, Tensor] = {}
         self.infinite: set[str] = set()  # buffers that are so in part, as masks are
         self.sources()
@@ -43,19 +50,29 @@ class Average:
                 self.note_if_infinite(name)
         return found
 
+    def warn_if_slow(self, max_steps: int) -> None:
+        initial = 0 if self.warms_up else (self.decay or 0) ** max_steps
+        if initial > 0.1:
+            log.warning(
+                f"With train.ema={self.decay}, the initial weights will make up {initial:.0%} of "
+                "the final average. Lower it, or set train.ema_warmup=true."
+            )
+
     def note_if_infinite(self, name: str) -> None:
         if name not in self.parameters.named and not is_finite(self.values[name]):
             self.infinite.add(name)
 
-    def update(self) -> None:
+    def update(self, number: int) -> None:
+        """Takes in the weights after that step."""
         if self.decay is None:
             return
+        decay = min(self.decay, 1 - number**-WARMUP_POWER) if self.warms_up else self.decay
         present = {name: widened(tensor) for name, tensor in self.sources().items()}
         # Under FSDP the parameters are shards and the buffers are not. One call cannot take both.
         trained = self.parameters.trained.keys()
         for names in filter(None, (present.keys() & trained, present.keys() - trained)):
             averages = [self.values[name] for name in names]
-            private.lerp_each_(averages, [present[name] for name in names], 1 - self.decay)
+            private.lerp_each_(averages, [present[name] for name in names], 1 - decay)
         for name in self.infinite & present.keys():
             value = self.values[name]
             value.copy_(torch.where(value.isfinite(), value, present[name]))

@@ -5,14 +5,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from muster.engine.task import Metrics, Task, defines
+from muster.engine.task import HOOKS, Metrics, Task, defines
 
 from . import private
 from .model import Parameters
 from .seeds import seed_all
 from .step import Step
-
-TASK_HOOKS = ("before_step", "before_update", "after_step", "after_evaluation")
 
 
 class Hooks:
@@ -23,7 +21,7 @@ class Hooks:
         self.model = model
         self.seed = seed
         self.device = device
-        self.defined = {name for name in TASK_HOOKS if defines(task, name)}
+        self.defined = {name for name in HOOKS if defines(task, name)}
         # Autograd would call a parameter's hooks with a micro-batch's part of a summed loss.
         # They were written for the mean over the whole batch, so they wait for that.
         self.on_gradient: list[tuple[str, private.Hooks]] = []

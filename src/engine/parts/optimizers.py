@@ -76,6 +76,11 @@ class Optimizers:
             _check_optimizer(optimizer)
             if self.rules and optimizer not in self.made:
                 optimizer.param_groups[:] = self.apply_rules(optimizer.param_groups)
+                if any("lr_scale" in rule.options for rule in self.rules):
+                    raise InputError(
+                        "train.groups sets lr_scale, which multiplies optim.lr, but the task has "
+                        "built an optimizer with a rate of its own. Set lr instead."
+                    )
         self.check_rules()
         groups = enumerate(self.all[0].param_groups)
         self.logged_group = next((number for number, group in groups if group["params"]), 0)
@@ -94,6 +99,9 @@ class Optimizers:
         if _can_fuse(partial(self.make_optimizer, **options), self.parameters.trained.values()):
             options["fused"] = True
         optimizer = self.make_optimizer(active, **options)
+        for group, given in zip(optimizer.param_groups, groups, strict=False):
+            if "lr_scale" in given and "lr" not in given:
+                group["lr"] = group["lr"] * given["lr_scale"]
         self.made.append(optimizer)
         for number, group in enumerate(groups):
             self.waiting += [(p, optimizer, number) for p in group["params"] if not p.requires_grad]
@@ -116,7 +124,8 @@ class Optimizers:
 
     def check_rules(self) -> None:
         """Refuses an option of `train.groups` that no optimizer has."""
-        known = {"match"}.union(*(getattr(optimizer, "defaults", {}) for optimizer in self.all))
+        defaults = (getattr(optimizer, "defaults", {}) for optimizer in self.all)
+        known = {"match", "lr_scale"}.union(*defaults)
         if unknown := [key for rule in self.rules for key in rule.options if key not in known]:
             raise InputError(f"train.groups sets {unknown[0]}. Use one of {sorted(known)}.")
 

@@ -46,8 +46,14 @@ class Progress:
         if self.shown and sys.stdout.isatty() and sys.stderr.isatty():
             options: dict[str, Any] = {"dynamic_ncols": True, "leave": not brief, "delay": brief}
             self.bar = tqdm(None, name, total, unit=unit, initial=done, **options)
+        self.epoch: int | None = None
         self.started = time.monotonic()
         self.next_line = self.started + (LINE_SECONDS if brief else 0)
+
+    def set_epoch(self, epoch: int) -> None:
+        if self.bar is not None and epoch != self.epoch:
+            self.bar.set_description(f"{self.name} epoch {epoch}", refresh=False)
+        self.epoch = epoch
 
     def show(
         self,
@@ -69,6 +75,7 @@ class Progress:
             self.next_line = now + LINE_SECONDS
             rate = (done - self.first) / (now - self.started)
             eta = tqdm.format_interval((self.total - done) / rate)
+            values = values if self.epoch is None else {"epoch": self.epoch, **values}
             where = f"{self.name} {self.unit} {done}/{self.total}  {describe(values)}".strip()
             log.info(f"{where}  {rate:.3g} {self.unit}/s  ETA {eta}  {pace}".strip())
 

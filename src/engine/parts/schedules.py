@@ -6,7 +6,8 @@ import inspect
 import logging
 import math
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from muster.errors import InputError
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 LENGTH_ARGUMENTS = ("total_steps", "T_max")  # of OneCycleLR and CosineAnnealingLR
+RATE_ARGUMENTS = ("max_lr", "base_lr")  # of OneCycleLR and CyclicLR
 
 
 def _progress(step: float, length: float) -> float:
@@ -147,7 +149,10 @@ class TorchSchedule(Schedule):
         for name in LENGTH_ARGUMENTS:
             if name in arguments and arguments[name].default in (None, inspect.Parameter.empty):
                 self.filled[name] = None if epochs_given else max_steps
-        self.schedulers = [make(optimizer, **self.filled) for optimizer in optimizers]
+        self.schedulers = [
+            make(optimizer, **self.filled, **_scaled_rates(optimizer, arguments))
+            for optimizer in optimizers
+        ]
         self.is_built_for_length = any(self.filled.values())
         # The order is right, but a step may be skipped, or may not be due in every phase.
         warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")
@@ -195,6 +200,28 @@ class TorchSchedule(Schedule):
             # Under another objective the best score means nothing. The groups keep their rates.
             if not self.on_plateau or (same_metric and same_mode):
                 scheduler.load_state_dict(saved)
+
+
+def _scaled_rates(optimizer: Optimizer, arguments: Mapping[str, Any]) -> dict[str, list[float]]:
+    """A scheduler that sets one rate for all groups would undo their `lr_scale`."""
+    scales = [group.get("lr_scale", 1) for group in optimizer.param_groups]
+    rates = {name: arguments[name].default for name in RATE_ARGUMENTS if name in arguments}
+    return {
+        name: [rate * scale for scale in scales]
+        for name, rate in rates.items()
+        if isinstance(rate, int | float) and set(scales) != {1}
+    }
+
+
+def with_warmup_steps(
+    cfg: ScheduleConfig, max_steps: int, steps_in: Callable[[float], int]
+) -> ScheduleConfig:
+    """`cfg` with a warm-up in steps, however it was given. `steps_in` counts those of epochs."""
+    if cfg.warmup_ratio is not None:  # It rounds up, as transformers does.
+        return replace(cfg, warmup_steps=math.ceil(round(cfg.warmup_ratio * max_steps, 6)))
+    if cfg.warmup_epochs is not None:
+        return replace(cfg, warmup_steps=steps_in(cfg.warmup_epochs))
+    return cfg
 
 
 def cosine_lr_schedule(

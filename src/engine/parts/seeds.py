@@ -2,6 +2,7 @@
 
 import hashlib
 import random
+from typing import Any
 
 import numpy as np
 import numpy.random  # numpy would import it on first use, in every forked rank
@@ -41,3 +42,14 @@ def generator_states(device: torch.device | None = None) -> tuple[object, ...]:
     if device and device.type != "cpu":
         states.append(torch.get_device_module(device).get_rng_state(device))
     return random.getstate(), words[0], place, *(state.numpy().tobytes() for state in states)
+
+
+def save_generators() -> tuple[Any, ...]:
+    """The states of the CPU's generators, for `restore_generators`."""
+    return random.getstate(), np.random.get_state(), torch.get_rng_state()
+
+
+def restore_generators(states: tuple[Any, ...]) -> None:
+    random.setstate(states[0])
+    np.random.set_state(states[1])
+    torch.set_rng_state(states[2])

@@ -18,6 +18,7 @@ class Step:
     total: int  # the run's length
     optimizers: list[Optimizer]
     save_media: Callable[[int, str, Any], None]
+    epoch: int = 0  # of its batch: the first is 0
     samples: int = 0  # in the global batch
     logged: bool = True  # whether the step gets a line in metrics.jsonl
     audited: bool = False  # whether the guards watch its forward passes

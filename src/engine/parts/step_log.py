@@ -101,7 +101,7 @@ class StepLog(Observer):
             columns[name] = as_float(norm)
         if self.scaler.is_enabled():
             columns["loss_scale"] = self.scale
-        line: Line = {"step": step.number}
+        line: Line = {"step": step.number, "epoch": step.epoch}
         line |= {f"train/{name}": _finite_or_none(value) for name, value in columns.items()}
         for loss, named in terms.items():
             self.extend(line, named, "term" if loss is self.first else loss.phase.name)

@@ -3,7 +3,7 @@
 A dataset tells of its files through two optional methods, `chunk_layout` and `shard_checksums`.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,6 @@ from torch.utils.data import Subset
 
 from muster import dist
 from muster.data import cache
-from muster.engine.task import Shards
 
 from .orders import Chunks
 
@@ -102,13 +101,3 @@ def _concatenate(parts: list[Chunks]) -> Chunks:
         min(part.window for part in parts),
         np.concatenate(members) if has_members else None,
     )
-
-
-def listeners(data: Any, method: str) -> list[Callable[[int], None]]:
-    """That method, such as `set_step`, of each part of a dataset or a stream that has one."""
-    roots = [data]
-    if isinstance(data, Shards):  # A plain iterable is its only shard.
-        owners = [getattr(function, "__self__", None) for function in (data.read, data.decode)]
-        roots = [*data.shards[:1], *owners]
-    parts = {id(part): part for root in roots for part in all_datasets(root)}
-    return [getattr(part, method) for part in parts.values() if hasattr(type(part), method)]

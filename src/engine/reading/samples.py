@@ -74,28 +74,34 @@ class Unreadable(NamedTuple):
 
 
 def try_samples(
-    data: Any, indices: Sequence[int], *key: object, source: str | None = None
+    data: Any,
+    indices: Sequence[int],
+    *key: object,
+    source: str | None = None,
+    tags: Sequence[int] = (),
 ) -> list[Any]:
     """Each sample, or an `Unreadable` in its place.
 
-    A sample's augmentation depends on `key` and its index, not on who reads it.
+    A sample's augmentation depends on `key` and its tag, by default its index, and not on who
+    reads it.
     """
+    tags = tags or indices
     plain = type(data) in (TensorDataset, torch.Tensor, np.ndarray, list)
     draws = not plain and not (hasattr(type(data), "draws_nothing") and data.draws_nothing)
     samples = []
-    for index in indices:
+    for index, tag in zip(indices, tags, strict=True):
         if draws:
-            seed_all(*key, index)
+            seed_all(*key, tag)
             advance()
         try:
             samples.append(data[index])
         except MemoryError:  # That is the machine's fault, and not the sample's.
             raise
         except Exception as error:
-            name = Name(int(index), source, locate(data, index, *key))
+            name = Name(int(index), source, locate(data, index, *key, tag))
             samples.append(Unreadable.of(name, error))
     if not draws:
-        seed_all(*key, indices[-1])  # for collate, which may draw
+        seed_all(*key, tags[-1])  # for collate, which may draw
     return samples
 
 
@@ -118,7 +124,7 @@ def locate(data: Any, index: int, *key: object) -> str:
         return ""
     for reader in readers:
         reader.last_index = None
-    seed_all(*key, index)
+    seed_all(*key)
     with suppress(Exception):
         data[index]
     return " and ".join(filter(None, (reader.last_place() for reader in readers)))

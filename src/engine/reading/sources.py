@@ -1,6 +1,8 @@
 """A dataset that can be indexed, in each epoch's order, and its samples before they are read."""
 
 from collections import Counter
+from collections.abc import Mapping
+from fractions import Fraction
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -8,6 +10,7 @@ from muster.data.mixture import Mixture
 from muster.errors import InputError
 
 from .contents import all_datasets, chunks_of
+from .listeners import Listeners
 from .orders import ChunkOrder, KeyedOrder, Order, TableOrder
 from .samples import Name, locate, try_samples
 
@@ -16,7 +19,13 @@ class Source:
     """A dataset, read epoch after epoch, each in an order of its own."""
 
     def __init__(
-        self, data: Any, batch_size: float, seed: int, keyed: bool, name: str | None = None
+        self,
+        data: Any,
+        listeners: Listeners,
+        batch_size: float,
+        seed: int,
+        keyed: bool = False,
+        name: str | None = None,
     ) -> None:
         """A step takes `batch_size` of its samples. A part of a mixture has a `name`."""
         if any(isinstance(inner, Mixture) for inner in all_datasets(data)):
@@ -32,6 +41,27 @@ class Source:
         self.keyed = keyed
         self.chunks = chunks_of(data)
         self.orders: dict[int, Order] = {}  # of one epoch at a time
+        self.listeners = listeners
+        self.own_listeners = listeners.within(data)
+        # An order of chunks follows the batch size, so a fork ends its epoch in the old one's.
+        self.inherited: list[Any] = []  # that epoch, and that size
+
+    def set_epoch(self, epoch: int) -> None:
+        """Tells the dataset, in this process, which epoch it is read for."""
+        if not self.own_listeners:
+            return
+        self.listeners.set_epoch(epoch, self.own_listeners)
+        if len(self.data) != self.length:
+            raise InputError(
+                f"The training set had {self.length:,} samples, and has {len(self.data):,} after "
+                f"set_epoch({epoch}). Keep its length, and choose each epoch's samples in the "
+                "task's sampler(data, epoch)."
+            )
+
+    def inherit(self, epoch: int, batch_size: float) -> None:
+        """Keeps the order that this epoch had under that batch size."""
+        if self.inherited[:1] != [epoch]:
+            self.inherited = [epoch, batch_size]
 
     def draw(self, epoch: int, start: int, stop: int) -> list["Draw"]:
         """The samples at these places of an epoch."""
@@ -39,19 +69,45 @@ class Source:
             self.orders.clear()
             self.orders[epoch] = self.shuffle(epoch)
         indices = self.orders[epoch].indices(start, min(stop, self.length))
-        return [Draw(self, epoch, index) for index in indices]
+        return [Draw(self, epoch, index, index) for index in indices]
 
     def shuffle(self, epoch: int) -> Order:
         key = self.key("order", epoch)
         if self.chunks:
             # In a mixture, an epoch may start in the middle of a batch.
             first = 0 if self.name is None else epoch * self.length
-            return ChunkOrder(self.chunks, self.batch_size, first, *key)
+            size = self.inherited[1] if self.inherited[:1] == [epoch] else self.batch_size
+            return ChunkOrder(self.chunks, size, first, *key)
         return KeyedOrder(self.length, *key) if self.keyed else TableOrder(self.length, *key)
 
     def key(self, purpose: str, epoch: int) -> tuple[object, ...]:
         key = (self.seed, purpose, epoch)
         return key if self.name is None else (*key, self.name)
+
+
+class Quota:
+    """Arithmetic, not chance, says how many samples each part of a mixture gives."""
+
+    def __init__(self, shares: Mapping[str, Fraction], size: int) -> None:
+        self.size = size
+        per_step = {name: share * size for name, share in shares.items() if share}
+        # Rounding passes from each part to those after it, so whole shares go first.
+        names = sorted(per_step, key=lambda name: (per_step[name].denominator, name))
+        self.per_step = {name: float(per_step[name]) for name in names}
+        self.shares_of_rest = {}  # each part's share of what those before it leave
+        rest = Fraction(size)
+        for name in names:
+            self.shares_of_rest[name] = (per_step[name] / rest).as_integer_ratio()
+            rest -= per_step[name]
+
+    def counts(self, steps: int) -> dict[str, int]:
+        """How many samples each part gives to so many batches."""
+        counts = {}
+        rest = steps * self.size
+        for name, (numerator, denominator) in self.shares_of_rest.items():
+            counts[name] = (2 * rest * numerator + denominator) // (2 * denominator)  # the nearest
+            rest -= counts[name]
+        return counts
 
 
 def share_windows(sources: list[Source]) -> None:
@@ -73,6 +129,7 @@ class Draw(NamedTuple):
     source: Source
     epoch: int
     number: int  # its index in the source
+    tag: int  # what seeds it: that index, or its place in an order that may repeat it
 
     @property
     def name(self) -> Name:
@@ -80,7 +137,9 @@ class Draw(NamedTuple):
 
     def located(self) -> Name:
         """Its name with its file, for which it is read."""
-        file = locate(self.source.data, self.number, *self.source.key("train", self.epoch))
+        self.source.set_epoch(self.epoch)
+        key = self.source.key("train", self.epoch)
+        file = locate(self.source.data, self.number, *key, self.tag)
         return self.name._replace(file=file)
 
 
@@ -88,7 +147,8 @@ def read(draws: list[Draw]) -> list[Any]:
     """Reads samples, each under its own seed. One that raises gives an `Unreadable`."""
     samples = []
     for (source, epoch), run in groupby(draws, lambda draw: (draw.source, draw.epoch)):
-        indices = [draw.number for draw in run]
+        _, _, indices, tags = zip(*run, strict=True)
+        source.set_epoch(epoch)
         key = source.key("train", epoch)
-        samples += try_samples(source.data, indices, *key, source=source.name)
+        samples += try_samples(source.data, indices, *key, source=source.name, tags=tags)
     return samples

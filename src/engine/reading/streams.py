@@ -14,6 +14,7 @@ from muster.engine.parts.seeds import seed_all, seed_of
 from muster.engine.task import Shards
 from muster.errors import InputError
 
+from .listeners import Listeners
 from .samples import Name, Unreadable
 
 log = logging.getLogger(__name__)
@@ -53,8 +54,9 @@ def read_shard(data: Shards, shard: int, *key: object) -> Iterator[tuple[int, An
 class ShardReader:
     """This rank's records, pass after pass."""
 
-    def __init__(self, data: Shards, seed: int) -> None:
+    def __init__(self, data: Shards, listeners: Listeners, seed: int) -> None:
         self.data = data
+        self.listeners = listeners
         self.seed = seed
         self.rank, self.world_size = dist.get_dist_info()
         self.position: Position = (0, 0, 0)
@@ -72,6 +74,7 @@ class ShardReader:
     def next_record(self) -> tuple[tuple[int, ...], Any]:
         """Its pass, shard and number, and the record as it was read."""
         self.records = self.records or self._read()  # No generator could be sent to a worker.
+        self.listeners.set_epoch(self.position[0])  # A guard may have read the stream meanwhile.
         return next(self.records)
 
     def _read(self) -> Iterator[tuple[tuple[int, ...], Any]]:
@@ -79,6 +82,7 @@ class ShardReader:
         total = len(self.data.shards)
         empty_epochs = 0
         for epoch in count(first_epoch):
+            self.listeners.set_epoch(epoch)
             order = random.Random(seed_of(self.seed, "shards", epoch)).sample(range(total), total)
             # With fewer shards than ranks, the ranks that share one take its records in turns.
             mine = order[self.rank % total :: self.world_size]

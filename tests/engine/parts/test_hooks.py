@@ -33,7 +33,7 @@ def test_phases_run_in_order_on_their_own_parameters(tmp_path, monkeypatch, way)
     run_with_a_stop(tmp_path, monkeypatch, Adversarial, CLIP, way)
     assert_equals(tmp_path, Adversarial().plain(clip=0.3))
     first, second, *_ = lines(tmp_path / "metrics.jsonl")
-    assert first.keys() == {"step", "train/critic", "train/lr", "train/grad_norm"}
+    assert first.keys() == {"step", "epoch", "train/critic", "train/lr", "train/grad_norm"}
     assert second.keys() - first.keys() == {"train/generator", "train/grad_norm/generator"}
 
 
