@@ -33,8 +33,8 @@ from omegaconf import OmegaConf
 from muster.data import Records
 from muster.engine import Task
 from muster.engine.batches import Batches as MusterBatches
-from muster.engine.batches import make_batches
 from muster.engine.config import TrainConfig
+from muster.engine.train import make_batches
 
 RECORDS = 20_000
 SHARD_RECORDS = 5_000

@@ -18,9 +18,9 @@ from omegaconf import OmegaConf
 from torch.utils.data import RandomSampler, WeightedRandomSampler
 
 from muster.engine import Task
-from muster.engine.batches import Sampled
 from muster.engine.config import TrainConfig
 from muster.engine.parts.seeds import seed_of
+from muster.engine.reading.sampled import Sampled
 
 LENGTH = 10_000_000
 BATCH = 1000

@@ -10,8 +10,8 @@ from omegaconf import OmegaConf
 
 from muster.app import jobs
 from muster.dist import signals
-from muster.engine.batches import make_batches
 from muster.engine.config import TrainConfig
+from muster.engine.train import make_batches
 from muster.runs.folder import RunFolder
 from support import ROOT
 

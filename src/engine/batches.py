@@ -1,36 +1,27 @@
 """Which samples make a step, and which rank takes them.
 
-A new way to make batches is one class. For a dataset that can be indexed, subclass `Indexed` and
-write `draws`. A task that only wants its own order needs none: it defines `sampler`.
+`Shuffled` is the usual kind, and reading/ has those of samplers, mixtures and streams. A new
+kind is one class, which train.py's `make_batches` picks. For a dataset that can be indexed,
+subclass `Indexed` and write `draws`. A task that only wants its own order defines `sampler`.
 """
 
-import logging
 import math
-from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Mapping, Sequence
-from contextlib import closing
+from collections.abc import Callable, Collection, Generator, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
-from muster import dist
-from muster.data.mixture import Mixture
 from muster.errors import InputError
 
 from .config import TrainConfig
 from .reading.listeners import Listeners
 from .reading.loading import load
-from .reading.planner import Plan, Planner
 from .reading.samples import Name, Unreadable, list_samples
-from .reading.sources import Draw, Quota, Source, read, share_windows
-from .reading.streams import Position, ShardReader, as_shards
-from .task import HOOKS, Shards, Task, defines
-
-log = logging.getLogger(__name__)
+from .reading.sources import Draw, Source, read
+from .task import Shards, Task
 
 # A longer dataset's order is computed. A table takes four bytes a sample, in every loader worker.
 LONGEST_TABLE = 20_000_000
-LONGEST_TABLE_IN_MIXTURE = 10_000
-MOST_LISTED = 50  # parts of a mixture, in the log
 
 OTHER_ORDER = (
     "The task {then} sampler() when the run stopped, and {now} now, so a resume would repeat some "
@@ -168,19 +159,6 @@ class Batches:
             raise
 
 
-def make_batches(
-    task: Task, data: Any, cfg: TrainConfig, seed: int, split: Split, keyed: bool = True
-) -> Batches:
-    """The kind of batches that suits `data`."""
-    if defines(task, "sampler"):
-        return Sampled(task, data, cfg, seed, split)
-    if shards := as_shards(data):
-        return Streamed(task, shards, cfg, seed, split)
-    if isinstance(data, Mixture):
-        return Mixed(task, data, cfg, seed, split)
-    return Shuffled(task, data, cfg, seed, split, keyed)
-
-
 class Indexed(Batches):
     """Every rank knows each global batch from `draws`, and reads only its own part."""
 
@@ -283,266 +261,6 @@ class Shuffled(Indexed):
             epoch, place = self.locate(state["step"] - 1, old)
             self.origin = state["step"], epoch, min(place + old.batch_size, self.length)
             self.source.inherit(epoch, old.batch_size)
-
-
-class Sampled(Indexed):
-    """The order of the task's `sampler`. Each rank draws it, and hands workers a step at a time."""
-
-    sizes_vary = True
-
-    def __init__(self, task: Task, data: Any, cfg: TrainConfig, seed: int, split: Split) -> None:
-        if as_shards(data):
-            raise InputError(
-                "The task has a sampler(), but its training set is a stream, which has no indices. "
-                "Remove sampler(), or give a dataset with __len__ and __getitem__, such as Records."
-            )
-        if isinstance(data, Mixture):
-            raise InputError(
-                "The task's sampler() would overrule the weights of its Mixture. Remove sampler(), "
-                "or give a ConcatDataset, and weigh its parts in the sampler."
-            )
-        super().__init__(task, data, cfg, seed, split)
-        self.source = Source(data, self.listeners, cfg.batch_size, seed)
-        self.planner = Planner(task, self.source, cfg)
-
-    def __getstate__(self) -> dict[str, Any]:
-        """A worker that is spawned could not unpickle a generator."""
-        return vars(self) | {"planner": None}
-
-    def draws(self, done: int) -> list[Draw]:
-        is_forgotten = done < self.planner.planned and done not in self.planner.plans
-        return [] if is_forgotten else self.draws_of(self.planner.plan(done))
-
-    def draws_of(self, plan: Plan) -> list[Draw]:
-        placed = enumerate(plan.indices.tolist(), plan.place)
-        return [Draw(self.source, plan.epoch, index, place) for place, index in placed]
-
-    def fetch_planned(self, plan: Plan) -> Batch:
-        return self.assemble(plan.done, self.draws_of(plan))
-
-    def read_ahead(self, done: int, device: torch.device) -> Generator[Batch, None, None]:
-        errors = []  # One that comes while planning ahead waits for its step.
-
-        def plans() -> Iterator[Plan]:
-            try:
-                yield from map(self.planner.plan, range(done, self.max_steps))
-            except Exception as error:
-                errors.append(error)
-
-        with closing(load(self.fetch_planned, plans(), self.cfg.workers, device)) as batches:
-            for batch in batches:
-                self.planner.require_same_on_ranks(self.planner.plan(batch.done))
-                yield batch
-        if errors:
-            raise errors[0]
-
-    def epoch_of(self, done: int) -> int:
-        return self.planner.plans.get(done, self.planner.last).epoch
-
-    def ends_epoch(self, done: int) -> bool:
-        return self.planner.plan(done).ends_epoch
-
-    def steps_until(self, epochs: int) -> int:
-        return self.planner.steps_until(epochs)
-
-    def advance(self, batch: Batch) -> None:
-        self.planner.advance(batch.done)
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"sampler": self.planner.state_dict()}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        if not state["sampler"]:
-            raise InputError(OTHER_ORDER.format(then="had no", now="has one"))
-        if not self.cfg.overfit:
-            self.planner.go_on(state["step"], state["sampler"], is_fork=False)
-
-    def branch_off(self, state: dict[str, Any], old: TrainConfig | None) -> None:
-        if self.cfg.overfit:
-            return
-        if old and state["sampler"]:
-            self.planner.go_on(state["step"], state["sampler"], is_fork=True)
-        else:
-            self.planner.start_at(state["step"], 0, [])
-
-
-class Mixed(Indexed):
-    """The batches of a `Mixture`. Each part goes through epochs of its own."""
-
-    endless = "A mixture"
-
-    def __init__(
-        self, task: Task, mixture: Mixture, cfg: TrainConfig, seed: int, split: Split
-    ) -> None:
-        super().__init__(task, mixture, cfg, seed, split)
-        self.mixture = mixture
-        self.quota = Quota(mixture.shares, cfg.batch_size)
-        self.sources = {}
-        for name, per_step in self.quota.per_step.items():
-            data = mixture.parts[name]
-            keyed = len(data) > LONGEST_TABLE_IN_MIXTURE
-            self.sources[name] = Source(data, self.listeners, per_step, seed, keyed, name)
-        share_windows(list(self.sources.values()))
-        # After this step, each part had given so many samples. Only a fork moves it.
-        self.origin = 0, dict.fromkeys(self.sources, 0)
-
-    def find_length(self) -> int:
-        counts = self.counts(super().find_length(), self.quota)
-        for name, source in list(self.sources.items())[:MOST_LISTED]:
-            log.info(
-                f"{name}: {source.batch_size / self.quota.size:.1%} of the mixture, "
-                f"{counts[name] / source.length:,.2f} epochs of its {source.length:,} samples"
-            )
-        return self.max_steps
-
-    def counts(self, steps: int, quota: Quota) -> dict[str, int]:
-        """How many samples each part gives to the first `steps` batches."""
-        step, before = self.origin
-        since = quota.counts(max(steps - step, 0))
-        return {name: before[name] + count for name, count in since.items()}
-
-    def draws(self, done: int) -> list[Draw]:
-        placed = []
-        starts = self.counts(done, self.quota)
-        stops = self.counts(done + 1, self.quota)
-        for name, source in self.sources.items():
-            draws: list[Draw] = []
-            while missing := stops[name] - starts[name] - len(draws):
-                epoch, place = divmod(starts[name] + len(draws), source.length)
-                draws += source.draw(epoch, place, place + missing)
-            # Spread evenly over the rows, so that every rank's part is a mixture too.
-            placed += [((row + 0.5) / len(draws), draw) for row, draw in enumerate(draws)]
-        return [draw for _, draw in sorted(placed, key=lambda pair: pair[0])]
-
-    def epoch_of(self, done: int) -> int:
-        """How often the run has read as many samples as the parts have together."""
-        step, before = self.origin
-        return max(sum(before.values()) + (done - step) * self.quota.size, 0) // len(self.mixture)
-
-    def catch_up(self, number: int) -> None:
-        for name, count in self.counts(1 if self.cfg.overfit else number, self.quota).items():
-            self.sources[name].set_epoch(max(count - 1, 0) // self.sources[name].length)
-        self.listeners.set_step(number)
-
-    def state_dict(self) -> dict[str, Any]:
-        inherited = {name: source.inherited for name, source in self.sources.items()}
-        return {"origin": [*self.origin, inherited]}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        if state["origin"] and not self.cfg.overfit:
-            step, before, inherited = state["origin"]
-            self.origin = step, before
-            for name, source in self.sources.items():
-                source.inherited = inherited[name]
-
-    def branch_off(self, state: dict[str, Any], old: TrainConfig | None) -> None:
-        super().branch_off(state, old)
-        if old and old.batch_size != self.cfg.batch_size and not self.cfg.overfit:
-            quota = Quota(self.mixture.shares, old.batch_size)
-            counts = self.counts(state["step"], quota)
-            self.origin = state["step"], counts
-            for name, source in self.sources.items():
-                source.inherit(counts[name] // source.length, quota.per_step[name])
-
-
-class Streamed(Batches):
-    """Each rank reads its own shards, pass after pass, so none ever runs dry.
-
-    Every loader worker reads all of its rank's records, and decodes those of its own steps. So the
-    order does not depend on the number of workers.
-    """
-
-    endless = "A stream"
-
-    def __init__(self, task: Task, data: Shards, cfg: TrainConfig, seed: int, split: Split) -> None:
-        super().__init__(task, data, cfg, seed, split)
-        if cfg.exact or (cfg.strategy == "fsdp" and cfg.batch_size % dist.get_world_size()):
-            raise InputError(
-                "A stream's batches depend on the number of ranks. Set train.exact=false, and "
-                "under FSDP make train.batch_size a multiple of the number of ranks."
-            )
-        if not data.shards:
-            raise InputError("The training set has no shards. Check the data.* keys.")
-        self.shards = data
-        self.reader = ShardReader(data, self.listeners, seed)
-        self.epoch = 0  # rank 0's pass, in the step that was loaded last
-        self.position: Position = self.reader.position  # after the last step that was taken
-        self.steps_read = 0
-        self.parts = split(cfg.batch_size)
-        self.needs_fillers = cfg.strategy == "fsdp"
-        self.spare: list[Any] = []  # for a filler, where a whole micro-batch is unreadable
-
-    def load(self, done: int, device: torch.device) -> Generator[Batch, None, None]:
-        self.steps_read = done
-        has_hooks = any(defines(self.task, hook) for hook in HOOKS)
-        with closing(super().load(done, device)) as batches:
-            for batch in batches:
-                self.epoch = batch.position[0]
-                if has_hooks:  # Ranks end their passes at different steps, and hooks must agree.
-                    own = self.epoch if dist.is_main_process() else 0
-                    self.epoch = int(dist.all_reduce_numbers("the epoch", numbers=[own])[0])
-                yield batch
-
-    def epoch_of(self, done: int) -> int:
-        return self.epoch
-
-    def fetch(self, done: int) -> Batch:
-        for number in range(self.steps_read + 1, done + 1):  # These are other workers' steps.
-            self.listeners.set_step(number)
-            for _ in range(sum(map(len, self.parts))):
-                self.reader.next_record()
-        self.listeners.set_step(done + 1)
-        self.steps_read = done + 1
-        micro_batches = []
-        names = []
-        unreadable = {}
-        for part in self.parts:
-            samples = []
-            for row in part:
-                name, sample = self.reader.decode(*self.reader.next_record())
-                if isinstance(sample, Unreadable):
-                    unreadable[row] = sample
-                else:
-                    samples.append(sample)
-                    names.append(name)
-            rows = part[: len(samples)]
-            if samples:
-                self.spare = samples[:2]
-                data = self.collate(samples, names[-len(samples) :])
-                micro_batches.append(MicroBatch(rows, data))
-            elif self.needs_fillers and self.spare:
-                filler = self.task.collate(self.spare)
-                micro_batches.append(MicroBatch(range(len(self.spare)), filler, filler=True))
-            elif self.needs_fillers:
-                raise unreadable[part[0]].error("Fix it: FSDP needs a sample on every rank.")
-        return Batch(
-            self.cfg.batch_size, micro_batches, self.reader.position, names, done, unreadable
-        )
-
-    def without(self, batch: Batch, rows: Collection[int]) -> Batch:
-        """Closes the gaps that these rows leave. No rank can take over another's records."""
-        micro_batches = []
-        for part in batch.micro_batches:
-            start = part.rows.start - sum(row < part.rows.start for row in rows)
-            micro_batches.append(part._replace(rows=range(start, start + len(part.rows))))
-        return batch._replace(
-            size=self.cfg.batch_size - len(rows), micro_batches=micro_batches, unreadable={}
-        )
-
-    def names(self, batch: Batch) -> list[Name]:
-        return [name._replace(file="") for name in batch.names]
-
-    def advance(self, batch: Batch) -> None:
-        self.position = batch.position
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"positions": dist.all_gather(self.position)}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        if state["positions"]:
-            self.reader.seek(state["positions"])
-            self.position = self.reader.position
-            self.epoch = state["positions"][0][0]
 
 
 def split_evenly(items: range, parts: int) -> list[range]:

@@ -4,6 +4,7 @@ A new strategy is one subclass of `Strategy`, and a line in `pick_strategy` of t
 """
 
 import logging
+import weakref
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
@@ -278,7 +279,11 @@ class DataParallel(Strategy):
     def notice_gradients(self, tensor: Tensor) -> None:
         """Has `on_gradient` called whenever the tensor gets one, even if it is frozen for now."""
         requires_grad = tensor.requires_grad
-        tensor.requires_grad_().register_post_accumulate_grad_hook(self.on_gradient)
+        # The collector cannot see a cycle through a hook, so the model would never be freed.
+        strategy = weakref.proxy(self)
+        tensor.requires_grad_().register_post_accumulate_grad_hook(
+            lambda tensor: strategy.on_gradient(tensor)
+        )
         tensor.requires_grad_(requires_grad)
 
     def on_gradient(self, tensor: Tensor) -> None:

@@ -15,12 +15,13 @@ from torch import nn
 from torch.optim import Optimizer
 
 from muster import dist
+from muster.data.mixture import Mixture
 from muster.dist import signals
 from muster.dist.signals import Interrupted
 from muster.runs.folder import RunFolder, limit_of
 from muster.runs.loggers import Loggers
 
-from .batches import Batch, Sampled, make_batches
+from .batches import Batch, Batches, Shuffled, Split
 from .checkpoint.fork import Fork, forked_at, group_options
 from .checkpoint.loading import load_weights
 from .checkpoint.model_state import ModelState, store_frozen
@@ -69,6 +70,10 @@ from .parts.step import Step
 from .parts.step_log import Line, StepLog
 from .parts.stopping import StopCheck
 from .reading.identity import Identity
+from .reading.mixed import Mixed
+from .reading.sampled import Sampled
+from .reading.streamed import Streamed
+from .reading.streams import as_shards
 from .strategies.exact import Exact
 from .task import Metrics, Task, defines
 
@@ -86,6 +91,19 @@ class Makers:
     loggers: Callable[[int], Loggers]
     scheduler: Callable[..., Any] | None = None  # of torch's, in place of a shape
     strategy: type[Strategy] | None = None  # in place of the one that `pick_strategy` gives
+
+
+def make_batches(
+    task: Task, data: Any, cfg: TrainConfig, seed: int, split: Split, keyed: bool = True
+) -> Batches:
+    """The kind of batches that suits `data`."""
+    if defines(task, "sampler"):
+        return Sampled(task, data, cfg, seed, split)
+    if shards := as_shards(data):
+        return Streamed(task, shards, cfg, seed, split)
+    if isinstance(data, Mixture):
+        return Mixed(task, data, cfg, seed, split)
+    return Shuffled(task, data, cfg, seed, split, keyed)
 
 
 def pick_strategy(cfg: TrainConfig, layout: Layout) -> type[Strategy]:

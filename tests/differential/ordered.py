@@ -1,10 +1,12 @@
 """A task with samplers as people write them, and the plain loop that says what is right."""
 
+import gc
 import itertools
 import math
 import os
 import random
 import signal
+from collections import Counter
 from dataclasses import dataclass
 
 import numpy as np
@@ -167,6 +169,14 @@ class Contrasting(Ordered):
     def loss(self, model, batch, features, rows):
         centred = features["output"] - features["output"].mean()
         return (centred[rows] - batch[1]).square().sum(), len(rows)
+
+
+class Watching(Ordered):
+    """Its metrics count the optimizers and the layers that are still in memory."""
+
+    def score(self, predictions, data):
+        kinds = Counter(type(one) for one in gc.get_objects())
+        return {"error": 0, "optimizers": kinds[torch.optim.SGD], "layers": kinds[nn.Tanh]}
 
 
 @torch.no_grad()

@@ -189,3 +189,11 @@ def test_a_sweep_shows_the_test_scores_and_is_ordered_without_them(tmp_path):
     assert lines(tmp_path / "again" / "predictions.jsonl") == lines(
         folders[0] / "test" / "predictions.jsonl"
     )
+
+
+@pytest.mark.parametrize("strategy", ["ddp", slow("fsdp")])
+def test_what_trained_is_freed_before_the_test_builds_its_model(tmp_path, strategy):
+    keys = "task._target_=differential.ordered.Watching", f"train.strategy={strategy}"
+    command(tmp_path, *keys, *local(2)).ok()
+    assert result(tmp_path)["metrics"]["optimizers"] == 1
+    assert result(tmp_path)["test_metrics"] == {"error": 0, "optimizers": 0, "layers": 1}

@@ -2,7 +2,6 @@
 
 import os
 import signal
-import weakref
 from pathlib import Path
 
 import inprocess
@@ -165,18 +164,3 @@ def test_the_average_warms_up_as_timms_does(tmp_path, caplog):
         weight = Checkpoint(run.checkpoint(step + 1)).read("model")["model"]["0.weight"]
         average = average.lerp(weight, (1 + step) ** (-2 / 3))
     torch.testing.assert_close(tensors(tmp_path / "warm")["0.weight"], average)
-
-
-class Watching(Unordered):
-    def build_model(self, make):
-        self.earlier = getattr(self, "latest", lambda: None)()
-        built = make()
-        self.latest = weakref.ref(built[0].weight)
-        return built
-
-    def score(self, predictions, data):
-        return {"error": 0, "has_two_models": self.earlier is not None}
-
-
-def test_the_trained_model_is_freed_before_the_test_builds_its_own(tmp_path):
-    assert train(tmp_path, Watching).result()["test_metrics"]["has_two_models"] is False

@@ -445,3 +445,25 @@ def test_one_run_that_has_not_started(tmp_path):
     seen = browse([tmp_path / "run"], "seen.runs = table('runs'); seen.open = texts('h2');")
     assert seen["runs"] == [["run", "status"], ["run", "waiting"]]
     assert seen["open"] == ["Result", "What went wrong", "Runs"]
+
+
+def test_the_test_scores_and_the_epoch_are_shown_and_rank_nothing(tmp_path):
+    write_sweep(tmp_path, [{"optim.lr": rate, "seed": seed} for rate in (1, 2) for seed in (0, 1)])
+    for job, (score, tested) in enumerate([(0.5, 0.9), (0.5, 0.9), (0.7, 0.2), (0.7, 0.4)]):
+        rows = [{"step": step, "epoch": step // 20, "train/loss": 1 / step} for step in (10, 40)]
+        scores = {"metrics": {"accuracy": score}, "test_metrics": {"accuracy": tested}}
+        write_run(tmp_path / str(job), {"seed": job % 2}, rows, **scores)
+    seen = browse(
+        [tmp_path],
+        """
+        seen.runs = table("runs");
+        seen.settings = table("settings");
+        seen.verdict = texts("#verdict p");
+        seen.charts = charts("curves");
+        """,
+    )
+    assert columns(seen["runs"])["epoch"] == ["2"] * 4
+    assert columns(seen["settings"])["test/accuracy"] == ["0.3 ± 0.14", "0.9 ± 0"]
+    assert seen["verdict"][0] == "Best: optim.lr=2"
+    assert "Test: accuracy 0.3 ± 0.14" in seen["verdict"]
+    assert list(seen["charts"]) == ["train/loss"]

@@ -20,12 +20,13 @@ import numpy as np
 import torch
 
 from muster import dist
-from muster.engine.batches import Batches, Sampled
+from muster.engine.batches import Batches
 from muster.engine.config import EvalConfig
 from muster.engine.parts.nested import leaves
 from muster.engine.parts.observer import Observer
 from muster.engine.parts.seeds import seed_all
 from muster.engine.reading.loading import load
+from muster.engine.reading.sampled import Sampled
 from muster.engine.reading.samples import Unreadable, try_samples
 from muster.engine.reading.sources import Draw
 from muster.engine.reading.sources import read as read_draws

@@ -1,8 +1,6 @@
 """A dataset that can be indexed, in each epoch's order, and its samples before they are read."""
 
 from collections import Counter
-from collections.abc import Mapping
-from fractions import Fraction
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -83,31 +81,6 @@ class Source:
     def key(self, purpose: str, epoch: int) -> tuple[object, ...]:
         key = (self.seed, purpose, epoch)
         return key if self.name is None else (*key, self.name)
-
-
-class Quota:
-    """Arithmetic, not chance, says how many samples each part of a mixture gives."""
-
-    def __init__(self, shares: Mapping[str, Fraction], size: int) -> None:
-        self.size = size
-        per_step = {name: share * size for name, share in shares.items() if share}
-        # Rounding passes from each part to those after it, so whole shares go first.
-        names = sorted(per_step, key=lambda name: (per_step[name].denominator, name))
-        self.per_step = {name: float(per_step[name]) for name in names}
-        self.shares_of_rest = {}  # each part's share of what those before it leave
-        rest = Fraction(size)
-        for name in names:
-            self.shares_of_rest[name] = (per_step[name] / rest).as_integer_ratio()
-            rest -= per_step[name]
-
-    def counts(self, steps: int) -> dict[str, int]:
-        """How many samples each part gives to so many batches."""
-        counts = {}
-        rest = steps * self.size
-        for name, (numerator, denominator) in self.shares_of_rest.items():
-            counts[name] = (2 * rest * numerator + denominator) // (2 * denominator)  # the nearest
-            rest -= counts[name]
-        return counts
 
 
 def share_windows(sources: list[Source]) -> None:

@@ -67,9 +67,10 @@ class Unit:
     def before_forward(self, *_: object) -> None:
         copies = self.parameters()
         self.versions = private.versions(copies)
+        used = self.used  # A hook that held `self` would keep the model from being freed.
         for copy, shard in zip(copies, self.shards, strict=True):
             if copy.requires_grad and copy not in self.hooked:
-                copy.register_post_accumulate_grad_hook(lambda _, shard=shard: self.used.add(shard))
+                copy.register_post_accumulate_grad_hook(lambda _, shard=shard: used.add(shard))
                 self.hooked.add(copy)
 
     @torch.compiler.disable

@@ -13,8 +13,8 @@ from torch.utils import data as td
 
 from muster.data import Mixture, Records
 from muster.engine import InputError, Task
-from muster.engine.batches import make_batches
 from muster.engine.checkpoint.upgrade import LOOP
+from muster.engine.train import make_batches
 
 CPU = torch.device("cpu")
 
