@@ -111,7 +111,8 @@ def describe(error: BaseException) -> Failure:
     if not isinstance(error, InputError | DistError):
         lines = traceback.format_exception(error, limit=-FRAMES_SHOWN, chain=False)
         return Failure("".join(lines[1:]).rstrip(), in_scoring=in_scoring)
-    from_guard = "guards." in str(error) or isinstance(error, NotFinite) or "train_step" in calls
+    is_late = bool(calls & {"train_step", "require_repeatable"})
+    from_guard = "guards." in str(error) or isinstance(error, NotFinite) or is_late
     return Failure(str(error), not from_guard, in_scoring)
 
 

@@ -105,6 +105,8 @@ class SplittingTrainer(Trainer):
         # No pass takes many more samples than the config allows, for the memory's sake.
         most = self.cfg.micro_batch_size or self.cfg.batch_size
         size = min(self.cfg.batch_size, 2 if most == 1 else max(most, FEWEST_SAMPLES))
+        if self.batches.sizes_vary:  # Samples of two buckets may not fit in one batch.
+            size = min(size, batch.size)
         self.samples = self.watched.samples[-size:]
         self.step = step
         self.trace.verdict = self.judge()

@@ -171,6 +171,16 @@ class Contrasting(Ordered):
         return (centred[rows] - batch[1]).square().sum(), len(rows)
 
 
+class OneKindABatch(Ordered):
+    """As with buckets by aspect ratio: only samples of one bucket can be stacked."""
+
+    def train_data(self):
+        return [(x, y, torch.zeros(index % 2 + 1)) for index, (x, y) in enumerate(Points())]
+
+    def sampler(self, data, epoch):
+        return [list(range(start, len(data), 4)) for start in range(4)]
+
+
 class Watching(Ordered):
     """Its metrics count the optimizers and the layers that are still in memory."""
 

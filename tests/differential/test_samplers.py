@@ -153,15 +153,16 @@ def test_another_order_is_refused_in_a_resume_and_taken_in_a_fork(tmp_path, monk
 
 @pytest.mark.slow
 def test_check_passes_a_sound_sampler_and_fails_an_unseeded_one():
-    def check(order):
+    def check(order, task="Ordered"):
         words = "--config-dir", HERE, "task=ordered", f"task.order={order}"
+        words += (f"task._target_=differential.ordered.{task}",)
         return support.Process("muster", "check", *words, env={"PYTHONPATH": HERE.parent}).wait()
 
-    for order in "buckets", "curriculum":
-        sound = check(order)
+    for case in ("buckets",), ("curriculum",), ("odd_and_even", "OneKindABatch"):
+        sound = check(*case)
         assert sound.code == 0, sound.output
     unsound = check("unseeded")
-    assert unsound.code != 0
+    assert unsound.code == 1
     assert "sampler() gives another order" in unsound.output
 
 
