@@ -39,5 +39,6 @@ def around_passes(observers: list[Observer], batch: Batch, step: Step) -> Iterat
     """Enters the context of each observer."""
     with ExitStack() as contexts:
         for observer in observers:
-            contexts.enter_context(observer.around_passes(batch, step))
+            if type(observer).around_passes is not Observer.around_passes:  # Few have one.
+                contexts.enter_context(observer.around_passes(batch, step))
         yield

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from itertools import groupby
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from muster.data.mixture import Mixture
@@ -119,7 +120,7 @@ class Draw(NamedTuple):
 def read(draws: list[Draw]) -> list[Any]:
     """Reads samples, each under its own seed. One that raises gives an `Unreadable`."""
     samples = []
-    for (source, epoch), run in groupby(draws, lambda draw: (draw.source, draw.epoch)):
+    for (source, epoch), run in groupby(draws, attrgetter("source", "epoch")):
         _, _, indices, tags = zip(*run, strict=True)
         source.set_epoch(epoch)
         key = source.key("train", epoch)
