@@ -204,7 +204,7 @@ def assert_equals_plain_loop(run, example):
 
 
 def test_every_example_has_a_plain_loop():
-    assert {file.stem for file in EXAMPLES.glob("*.py")} == {*CASES, "circle"}
+    assert {file.stem for file in EXAMPLES.glob("*.py")} == {*CASES, "finetune", "circle"}
 
 
 def test_the_circle_equals_a_plain_loop_that_draws_the_same_dropout(tmp_path):
@@ -349,9 +349,8 @@ def test_a_step_of_ones_own_passes_the_check():
     Process("muster", "check", "--config-dir", EXAMPLES, "task=sam").ok()
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("family", ["ResNet", "ViT"])
-def test_fine_tuning_learns_a_rare_class_and_tests_the_best_weights(tmp_path, family):
+def write_fine_tuning_inputs(tmp_path, family):
+    """A tiny model and pictures of two colours. Returns the overrides that name them."""
     import transformers
 
     sizes = {
@@ -367,9 +366,49 @@ def test_fine_tuning_learns_a_rare_class_and_tests_the_best_weights(tmp_path, fa
             (folder := tmp_path / "data" / split / colour).mkdir(parents=True)
             for number in range(count):
                 Image.new("RGB", (40 + number, 50), colour).save(folder / f"{number}.png")
+    return f"data.folder={tmp_path}/data", f"model.name={tmp_path}/m", "task.sizes=[32,48]"
 
+
+@pytest.mark.slow
+def test_fine_tuning_equals_a_plain_loop(tmp_path):
+    keys = write_fine_tuning_inputs(tmp_path, "ViT")
+    keys += "train.batch_size=8", "train.epochs=2", "train.log_every=1", "schedule=constant"
+    train(tmp_path / "run", "finetune", *keys, "+optim.eps=1e-5", *local(2)).ok()
+
+    names = names_in("finetune")
+    task = names["FineTuning"](f"{tmp_path}/data", [32, 48], 0.75)
+    steps = batches_of(task, task.train_data(), batch_size=8, epochs=2)
+    model = names["classifier"](f"{tmp_path}/m", ["blue", "red"]).train()
+    groups = []
+    for name, parameter in model.named_parameters():
+        layer = re.search(r"layers?\.(\d)", name)
+        depth = int(layer[1]) + 1 if layer else 0 if "embeddings" in name else 3
+        decay = 0.05 * (parameter.ndim > 1)
+        groups.append(
+            {"params": parameter, "lr": 5e-4 * 0.75 ** (3 - depth), "weight_decay": decay}
+        )
+    optimizer = AdamW(groups, eps=1e-5)
+    schedule = LambdaLR(optimizer, lambda done: min((done + 1) / 4, 1))
+    losses = []
+    for done in range(8):
+        pictures, labels = steps.fetch(done).micro_batches[0].data
+        assert pictures.shape[-1] == (32 if done < 4 else 48)
+        logits = model(pictures / 127.5 - 1, interpolate_pos_encoding=True).logits
+        loss = F.cross_entropy(logits, labels, label_smoothing=0.1)
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        schedule.step()
+        losses.append(loss.item())
+    logged = [line["train/loss"] for line in lines(tmp_path / "run" / "metrics.jsonl")]
+    assert logged == pytest.approx(losses, abs=1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["ResNet", "ViT"])
+def test_fine_tuning_learns_a_rare_class_and_tests_the_best_weights(tmp_path, family):
     run = tmp_path / "run"
-    keys = f"data.folder={tmp_path}/data", f"model.name={tmp_path}/m", "task.sizes=[32,48]"
+    keys = write_fine_tuning_inputs(tmp_path, family)
     keys += "train.batch_size=8", "train.epochs=8", "optim.lr=0.01", "train.workers=1"
     train(run, "finetune", *keys, *local(2)).ok()
     evaluated = [line for line in lines(run / "metrics.jsonl") if "eval/accuracy" in line]
