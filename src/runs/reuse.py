@@ -51,6 +51,7 @@ FREE_UNLESS_EXACT = {
     "train.micro_batch_size",
 }
 LENGTH = {"train.max_steps", "train.epochs"}  # may grow
+OPTIONAL = {"schedule.warmup_ratio", "schedule.warmup_epochs"}  # Null is the same as absent.
 UNSET = _Unset()
 
 
@@ -84,9 +85,11 @@ def fixed_keys(config: Config, random_predictions: bool = False) -> dict[str, An
         free |= FREE_UNLESS_EXACT
     if not train.get("patience"):
         free |= {"objective"}
+    flat = flatten(config)
+    free |= {key for key in OPTIONAL if flat.get(key) is None}
     return {
         key: value
-        for key, value in flatten(config).items()
+        for key, value in flat.items()
         if key not in free and key.partition(".")[0] not in free
     }
 
@@ -95,8 +98,7 @@ def changed_keys(old: Config, new: Config, at_default: Collection[str]) -> list[
     """Where two flat configs differ. `old` may lack a key that `new` has at its default."""
     # An older run has a secret's value, where a config now has its reference.
     changed = [key for key in old if old[key] not in (new.get(key), reveal(new.get(key)))]
-    added = [key for key in new if key not in old and new[key] is not None]
-    return changed + [key for key in added if key not in at_default]
+    return changed + [key for key in new if key not in old and key not in at_default]
 
 
 def _lengths(stored: Config, result: Config, config: Config) -> tuple[str, Any, Any]:

@@ -69,6 +69,11 @@ def test_a_users_key_is_not_free_because_of_its_name():
     assert fixed_keys(config | free) == {"train.critic_every": 5, "data.workers": 2}
 
 
+def test_a_warm_up_that_is_null_is_one_that_is_absent():
+    schedule = {"warmup_ratio": None, "warmup_epochs": 1}
+    assert fixed_keys({"schedule": schedule}) == {"schedule.warmup_epochs": 1}
+
+
 def test_a_task_that_is_put_in_the_default_ones_place_gets_no_new_key(tmp_path):
     own = "task._target_=toy.Toy", "~task.augment", "objective.metric=null", "model=toy"
     train(tmp_path, *own, "train.max_steps=2").ok()
