@@ -16,7 +16,9 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import psutil
+from omegaconf import OmegaConf
 
+from muster.engine.config import TrainConfig
 from muster.view.table import format_table
 
 T = TypeVar("T")
@@ -67,6 +69,12 @@ def compare(
     ratios = [b / a for a, b in zip(ours, theirs, strict=True)]
     a, b = statistics.median(ours), statistics.median(theirs)
     return Row(case, peer, target, b / a, min(ratios), max(ratios), a, b, **more)
+
+
+def train_config(**keys: Any) -> TrainConfig:
+    """The defaults of `train.*`, with these keys changed."""
+    defaults: Any = OmegaConf.to_container(OmegaConf.load(ROOT / "conf" / "train.yaml").train)
+    return TrainConfig(**defaults | keys)
 
 
 def torchrun(ranks: int, restarts: int = 0) -> list[str]:

@@ -28,12 +28,10 @@ from typing import Any
 import harness
 import pyarrow
 import pyarrow.parquet
-from omegaconf import OmegaConf
 
 from muster.data import Records
 from muster.engine import Task
 from muster.engine.batches import Batches as MusterBatches
-from muster.engine.config import TrainConfig
 from muster.engine.train import make_batches
 
 RECORDS = 20_000
@@ -97,8 +95,7 @@ def batched(samples: Iterable[Sample]) -> Batches:
 def sampler_of(data: Any, collate: Callable[[list[Any]], Any] = list) -> MusterBatches:
     task: Any = Task()
     task.collate = collate
-    keys: Any = OmegaConf.to_container(OmegaConf.load(harness.ROOT / "conf" / "train.yaml").train)
-    cfg = TrainConfig(**keys | {"batch_size": BATCH})
+    cfg = harness.train_config(batch_size=BATCH)
     batches = make_batches(task, data, cfg, 0, lambda size: [range(size)])
     batches.find_length()
     return batches

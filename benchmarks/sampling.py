@@ -14,11 +14,9 @@ import harness
 import numpy as np
 import stepping
 import torch
-from omegaconf import OmegaConf
 from torch.utils.data import RandomSampler, WeightedRandomSampler
 
 from muster.engine import Task
-from muster.engine.config import TrainConfig
 from muster.engine.parts.seeds import seed_of
 from muster.engine.reading.sampled import Sampled
 
@@ -50,8 +48,7 @@ class Long(Task):
 
 
 def batches_of(task: Task) -> Sampled:
-    keys: Any = OmegaConf.to_container(OmegaConf.load(harness.ROOT / "conf" / "train.yaml").train)
-    cfg = TrainConfig(**keys | {"batch_size": BATCH})
+    cfg = harness.train_config(batch_size=BATCH)
     return Sampled(task, range(LENGTH), cfg, 0, lambda size: [range(size)])
 
 

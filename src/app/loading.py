@@ -3,14 +3,11 @@
 import copy
 import logging
 import os
-import random
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-import numpy as np
-import torch
 from hydra import compose, initialize_config_module
 from hydra.core.global_hydra import GlobalHydra
 from torch import nn
@@ -22,7 +19,7 @@ from muster.app.mine import use_own_folders
 from muster.engine.checkpoint.loading import load_weights
 from muster.engine.checkpoint.weights import Weights, read_weights_here
 from muster.engine.lazy.building import construct, materialize
-from muster.engine.parts.seeds import seed_all
+from muster.engine.parts.seeds import restore_generators, save_generators, seed_all
 from muster.engine.task import Task
 from muster.errors import InputError
 from muster.runs import provenance
@@ -96,11 +93,8 @@ def build(config: Config, weights: Weights, in_shards: bool) -> tuple[Task, nn.M
 @contextmanager
 def _own_random_state() -> Iterator[None]:
     """Leaves the caller's generators as they were."""
-    python_state = random.getstate()
-    numpy_state = np.random.get_state()
+    states = save_generators()
     try:
-        with torch.random.fork_rng(devices=[]):
-            yield
+        yield
     finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
+        restore_generators(states)

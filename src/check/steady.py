@@ -6,16 +6,15 @@ as in training. A recomputed forward pass sees the same functions.
 
 import inspect
 import pickle
-import random
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 from unittest.mock import patch
 
-import numpy as np
-import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+
+from muster.engine.parts.seeds import save_generators
 
 BATCH_NORM: Any = F.batch_norm
 ATTENTION: Any = F.scaled_dot_product_attention
@@ -70,5 +69,5 @@ def steady(model: nn.Module) -> Iterator[None]:
 
 def global_generators() -> bytes:
     """The state of the three generators that the engine seeds."""
-    states = random.getstate(), np.random.get_state(), torch.get_rng_state().numpy()
-    return pickle.dumps(states)
+    *others, of_torch = save_generators()
+    return pickle.dumps((*others, of_torch.numpy()))

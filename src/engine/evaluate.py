@@ -374,7 +374,6 @@ class Evaluator:
                     is_limited = samples == self.cfg.limit and length_of(data) != samples
                     self.facts = {"limited_to": samples if is_limited else None}
             self.run.on_progress()
-            self.run.update(**self.facts)
         in_place = path.resolve() == (self.run.path / FILE).resolve()
         return self.score(predictions, name, write=not in_place, folder=self.run.path)
 

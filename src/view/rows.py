@@ -10,20 +10,8 @@ from .table import format_table, format_value, harmless, without_empty_columns
 
 NOTE_WIDTH = 160
 OWN_COLUMNS = {
-    *(
-        "job",
-        "run",
-        "folder",
-        "status",
-        "step",
-        "epoch",
-        "eta",
-        "restarts",
-        "slurm",
-        "updated",
-        "note",
-    ),
-    *("jobs", "finished", "failed"),
+    *("job", "run", "folder", "status", "step", "eta", "restarts", "slurm", "updated", "note"),
+    *("epoch", "jobs", "finished", "failed"),
 }
 
 

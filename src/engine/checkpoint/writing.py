@@ -167,17 +167,18 @@ class Checkpointer:
 
     @dist.watched("writing a checkpoint")
     def _link_best(self, step: int) -> None:
-        if not self.run.checkpoint(step).exists():
+        path = self.run.checkpoint(step)
+        if not path.exists():
             return
         best = self.run.checkpoints / "best"
         if best.is_dir() and not best.is_symlink():  # `cp -rL` and `scp -r` turn a link into this.
             _remove(best)
         with replacing(best) as link:
-            link.symlink_to(self.run.checkpoint(step).name)
-        if self.run.checkpoint(step) in self.interims:
-            (self.run.checkpoint(step) / INTERIM).unlink(missing_ok=True)
-            self.interims.remove(self.run.checkpoint(step))
-            bisect.insort(self.regular, self.run.checkpoint(step), key=step_of)
+            link.symlink_to(path.name)
+        if path in self.interims:
+            (path / INTERIM).unlink(missing_ok=True)
+            self.interims.remove(path)
+            bisect.insort(self.regular, path, key=step_of)
         self._prune()
 
     def _prune(self) -> None:

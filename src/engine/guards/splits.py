@@ -37,7 +37,7 @@ def held_out(sets: dict[str, Any], kind: str = "evaluation set") -> dict[str, An
     return {
         f"the {kind} {name}".strip(): data
         for name, data in sets.items()
-        if data is not None and not name.startswith("train")
+        if not name.startswith("train")
     }
 
 

@@ -78,7 +78,6 @@ class Planner:
         return Plan(self.planned, order.epoch, indices, place, order.taken, order.mark, ends_epoch)
 
     def begin(self, epoch: int) -> SamplerOrder:
-        self.order = None  # so that two are never in memory together
         self.order = self.open(epoch)
         self.order.draw(1)  # That shows whether it has batches.
         if not self.has_step(self.order):

@@ -92,6 +92,7 @@ class SamplerOrder:
         piece = list(map(_as_list, items) if self.has_batches else items)
         if piece and not self.mark.items:
             self.has_batches = _is_batch(piece[0])
+            piece[0] = _as_list(piece[0])
         words = self.pack_batches(piece) if self.has_batches else self.pack(piece)
         self.queue += words
         checksum = zlib.crc32(words, self.mark.checksum)
@@ -116,7 +117,7 @@ class SamplerOrder:
 
     def pack_batches(self, batches: list[Any]) -> bytes:
         parts = []
-        for batch in map(_as_list, batches):
+        for batch in batches:
             if not isinstance(batch, list):
                 raise self.refuse(f"{batch!r:.60} among batches. Give only lists, or only indices.")
             if not batch:

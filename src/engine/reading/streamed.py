@@ -58,6 +58,7 @@ class Streamed(Batches):
         return self.epoch
 
     def fetch(self, done: int) -> Batch:
+        self.listeners.set_epoch(self.reader.position[0])  # A guard may have set another since.
         for number in range(self.steps_read + 1, done + 1):  # These are other workers' steps.
             self.listeners.set_step(number)
             for _ in range(sum(map(len, self.parts))):

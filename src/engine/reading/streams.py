@@ -74,7 +74,6 @@ class ShardReader:
     def next_record(self) -> tuple[tuple[int, ...], Any]:
         """Its pass, shard and number, and the record as it was read."""
         self.records = self.records or self._read()  # No generator could be sent to a worker.
-        self.listeners.set_epoch(self.position[0])  # A guard may have read the stream meanwhile.
         return next(self.records)
 
     def _read(self) -> Iterator[tuple[tuple[int, ...], Any]]:
