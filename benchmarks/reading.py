@@ -96,7 +96,7 @@ def sampler_of(data: Any, collate: Callable[[list[Any]], Any] = list) -> MusterB
     task: Any = Task()
     task.collate = collate
     cfg = harness.train_config(batch_size=BATCH)
-    batches = make_batches(task, data, cfg, 0, lambda size: [range(size)])
+    batches = make_batches(task, data, cfg, 0, lambda size, lengths: [range(size)])
     batches.find_length()
     return batches
 

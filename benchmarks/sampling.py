@@ -49,7 +49,7 @@ class Long(Task):
 
 def batches_of(task: Task) -> Sampled:
     cfg = harness.train_config(batch_size=BATCH)
-    return Sampled(task, range(LENGTH), cfg, 0, lambda size: [range(size)])
+    return Sampled(task, range(LENGTH), cfg, 0, lambda size, lengths: [range(size)])
 
 
 def stopped(task: Task) -> tuple[dict[str, Any], float]:

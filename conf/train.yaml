@@ -23,6 +23,7 @@ train:
   epochs: 1 # the length where max_steps is null
   batch_size: 64 # over all ranks together
   micro_batch_size: null # the most that one forward pass takes
+  micro_batch_tokens: null # the same, as a sum of the task's lengths
   drop_last: false
   workers: 0
 

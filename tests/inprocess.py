@@ -55,7 +55,7 @@ def config_of(file, *overrides):
     return configure(*overrides, **sections)
 
 
-def batches_of(task, data, split=lambda size: [range(size)], seed=0, keyed=True, **keys):
+def batches_of(task, data, split=lambda size, lengths: [range(size)], seed=0, keyed=True, **keys):
     """The batches of a run with these `train.*` keys."""
     cfg = TrainConfig(**defaults()["train"] | keys)
     batches = make_batches(task, data, cfg, seed, split, keyed)

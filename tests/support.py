@@ -33,7 +33,9 @@ TORCH = (
 )
 MUSTER = (*TORCH, "muster.app.experiment", "muster.app.jobs")
 HUGGING_FACE = (*MUSTER, "peft", "transformers.image_processing_utils")
-HF_TASK = re.compile(r"task=(language_model|detection|\w+_caption|retrieval)|experiment=lora")
+HF_TASK = re.compile(
+    r"task=(language_model|chat|preference|detection|\w+_caption|retrieval)|experiment=lora"
+)
 
 started = []
 
@@ -90,7 +92,7 @@ def _fork(argv, *more):
     """Starts a script, from the server that has imported what it will need."""
     modules = TORCH
     if argv[0] in ("muster", str(ROOT / "train.py"), str(ROOT / "evaluate.py")):
-        modules = HUGGING_FACE if any(map(HF_TASK.fullmatch, argv)) else MUSTER
+        modules = HUGGING_FACE if "export" in argv or any(map(HF_TASK.fullmatch, argv)) else MUSTER
     child = multiprocessing.get_context("forkserver").Process(target=_become, args=(argv, *more))
     # multiprocessing itself knows only one server.
     connect = _server(modules).connect_to_new_process

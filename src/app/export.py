@@ -11,6 +11,7 @@ from hydra.errors import HydraException
 from torch import nn
 
 from muster.app.loading import build, open_run
+from muster.engine.checkpoint.adapters import options_of, start_of
 from muster.engine.checkpoint.exporting import is_a, save_adapter
 from muster.engine.checkpoint.loading import load_weights
 from muster.engine.guards.fingerprints import fingerprints
@@ -78,6 +79,11 @@ def _base_of(model: nn.Module) -> dict[str, str]:
     """Fingerprints of the tensors that an adapter's folder would not hold."""
     if not is_a(model, "peft", "PeftModel"):
         raise InputError("The model has no peft adapter. Leave out --adapter.")
+    if start := start_of(options_of(model)):
+        raise InputError(
+            f"init_lora_weights={start} has changed the base's weights, so the adapter would be "
+            "wrong on the published model. Leave out --adapter."
+        )
     state = model.state_dict()
     own = {id(one) for one in sys.modules["peft"].get_peft_model_state_dict(model, state).values()}
     return fingerprints({name: tensor for name, tensor in state.items() if id(tensor) not in own})

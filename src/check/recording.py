@@ -3,7 +3,7 @@
 import copy
 import signal
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -14,12 +14,13 @@ from torch import Tensor, nn
 
 from muster import dist
 from muster.engine import Metrics, Prediction, Step, Task
-from muster.engine.batches import Batch
+from muster.engine.batches import Batch, Rows
 from muster.engine.guards.digests import digest
 from muster.engine.parallel import Strategy
 from muster.engine.parts.layout import is_shard
 from muster.engine.parts.nested import leaves
 from muster.engine.parts.observer import Observer
+from muster.engine.reading.lengths import Lengths
 from muster.engine.strategies.exact import Exact
 from muster.engine.task import with_name
 
@@ -51,6 +52,9 @@ class WatchedTask:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.task, name)
+
+    def __copy__(self) -> Task:
+        return copy.copy(self.task)
 
     def collate(self, samples: list[Any]) -> Collated:
         digests = [digest(sample) for sample in samples]
@@ -97,7 +101,7 @@ class Lanes(Exact):
     By default the lanes are the parts of two ranks, so dropout and BatchNorm act as on those.
     """
 
-    parts: list[range] | None = None  # to give each of these a lane instead
+    parts: list[Rows] | None = None  # to give each of these a lane instead
     generators: Callable[[], Any] | None = None  # gives their states, to notice a draw
     has_drawn = False
 
@@ -113,13 +117,12 @@ class Lanes(Exact):
         self.has_drawn |= self.generators() != before
         return returned
 
-    def lanes(self, size: int) -> list[list[range]]:
+    def lanes(self, size: int, lengths: Lengths) -> Sequence[Sequence[Rows]]:
         if self.parts:
             return [[part] for part in self.parts]
         two = copy.copy(self)
         two.world_size = 2
-        parts = [super(Exact, two).split(size, rank) for rank in range(2)]
-        return [part for part in parts if part]
+        return [lane for lane in Strategy.lanes(two, size, lengths) if lane]
 
 
 class Recorder(Observer):
@@ -143,7 +146,7 @@ class Recorder(Observer):
             rows = zip(part.rows, part.data.digests, strict=True)
             self.trace.add(step.number, "samples", {f"row {row}": one for row, one in rows})
         for part in real:
-            name = f"rows {part.rows.start} to {part.rows.stop - 1}"
+            name = f"rows {part.rows[0]} to {part.rows[-1]}"
             self.trace.add(step.number, "batch", {name: digest(part.data.batch)})
         parts = batch.micro_batches
         parts[:] = [part._replace(data=part.data.batch) for part in parts]

@@ -263,8 +263,9 @@ class SplittingTrainer(Trainer):
         """One phase's forward and backward passes."""
         parameters = self.optimizers.members[loss.phase.name]
         values = self.strategy.forward_backward(loss, parameters, batch, self.step)
-        count, value, *terms = values.tolist()
-        named = dict(zip(loss.terms or [], terms, strict=False))
+        count, value, *_ = values.tolist()
+        terms = loss.named_terms(values.tolist()).items()
+        named = {name: 0 if np.isnan(term) else term for name, term in terms}  # of no count
         return Reading(value, count, named, sketch_gradients(self.parameters.trained))
 
 

@@ -1,18 +1,22 @@
-"""The documents of a text, JSON Lines, CSV or Parquet file, in pieces that a tokenizer can take."""
+"""The documents of a text, JSON, CSV or Parquet file, in pieces that a tokenizer can take."""
 
-import csv
-import gzip
-import io
 import re
 import unicodedata
-import zlib
 from codecs import BOM_UTF8
 from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from .files import DataError, parse_line
 from .formats.parquet import open_parquet
+from .formats.reading import (
+    format_of,
+    is_json_array,
+    json_array,
+    no_field,
+    table_rows,
+    text_chunks,
+    unpacked,
+)
 from .formats.shard import File
 
 # Whole lines, of about this many characters: a tokenizer takes a hundred times its text's memory.
@@ -32,13 +36,13 @@ class Piece(NamedTuple):
 
 def read_pieces(file: File, field: str, encoding: str) -> Iterator[Piece]:
     """A text file is one document. In the other formats, each record's `field` is one."""
-    name = file.path.name.lower().removesuffix(".gz")
-    if name.endswith((".parquet", ".pq")):
+    kind = format_of(file.path)
+    if kind in (".parquet", ".pq"):
         values = _parquet_values(file, field)
-    elif name.endswith((".jsonl", ".ndjson", ".json")):
+    elif kind in (".jsonl", ".ndjson", ".json"):
         values = _json_values(file, field)
-    elif name.endswith((".csv", ".tsv")):
-        values = _table_values(file, field, encoding, "\t" if name.endswith(".tsv") else ",;\t")
+    elif kind in (".csv", ".tsv"):
+        values = ((f"line {line}", row[field]) for line, row in table_rows(file, encoding, field))
     else:
         yield from _text_pieces(file, encoding)
         return
@@ -61,7 +65,7 @@ def _split(document: str) -> list[Piece]:
 def _text_pieces(file: File, encoding: str) -> Iterator[Piece]:
     """Blank space at either end, and the way that accents are composed, make no difference."""
     rest = ""
-    for chunk in _text_chunks(file, encoding):
+    for chunk in text_chunks(file, encoding):
         rest = rest + chunk if rest else chunk.removeprefix("\ufeff").lstrip()
         rest = unicodedata.normalize("NFC", rest)
         # The last piece may go on in the next chunk.
@@ -72,67 +76,25 @@ def _text_pieces(file: File, encoding: str) -> Iterator[Piece]:
         yield from _split(rest.rstrip())
 
 
-def _text_chunks(file: File, encoding: str, longest: int = PIECE_LENGTH) -> Iterator[str]:
-    """Whole lines, but for those past `longest`. Line endings make no difference."""
-    remedy = "Save it as plain text in UTF-8, or set data.encoding (utf-16, cp1252...)."
-    with _unpacked(file) as stream:
-        try:
-            text = io.TextIOWrapper(stream, encoding)
-            while chunk := text.read(PIECE_LENGTH) + text.readline(longest):
-                if "\0" in chunk:
-                    raise UnicodeError("it holds zero bytes")
-                yield chunk
-        except UnicodeDecodeError as error:
-            position = stream.tell() - len(error.object) + error.start
-            cause = f"byte {error.object[error.start]:#x} in position {position} is not {encoding}"
-            raise DataError(f"Cannot read {file.path}: {cause}. {remedy}") from None
-        except (UnicodeError, LookupError) as error:
-            raise DataError(f"Cannot read {file.path}: {error}. {remedy}") from None
-
-
 def _json_values(file: File, field: str) -> Iterator[tuple[str, Any]]:
-    with _unpacked(file) as stream:
+    for place, record in _json_records(file):
+        if isinstance(record, dict) and field not in record:
+            raise no_field(f"{file.path}, {place}", field, list(record))
+        yield place, record[field] if isinstance(record, dict) else record
+
+
+def _json_records(file: File) -> Iterator[tuple[str, Any]]:
+    if is_json_array(file):
+        yield from ((f"entry {number}", one) for number, one in enumerate(json_array(file), 1))
+        return
+    with unpacked(file) as stream:
         lines = (line for text in stream for line in text.splitlines())  # A lone CR ends one too.
         for number, line in enumerate(lines, 1):
-            if not line.removeprefix(BOM_UTF8).strip():
-                continue
             try:
-                record = parse_line(line)
+                if line.removeprefix(BOM_UTF8).strip():
+                    yield f"line {number}", parse_line(line)
             except ValueError as error:
                 raise DataError(f"{file.path}, line {number} {error}") from None
-            if isinstance(record, dict) and field not in record:
-                raise _no_field(f"{file.path}, line {number}", field, list(record))
-            yield f"line {number}", record[field] if isinstance(record, dict) else record
-
-
-def _table_values(
-    file: File, field: str, encoding: str, delimiters: str
-) -> Iterator[tuple[str, Any]]:
-    """The first line names the columns. Of the `delimiters`, the one that sets `field` apart."""
-    csv.field_size_limit(2**31 - 1)
-    lines = (line for chunk in _text_chunks(file, encoding, -1) for line in io.StringIO(chunk))
-    header = next(lines, "").removeprefix("\ufeff")
-    readings = {
-        delimiter: [name.strip() for name in next(csv.reader([header], delimiter=delimiter))]
-        for delimiter in delimiters
-    }
-    delimiter = max(readings, key=lambda one: (field in readings[one], len(readings[one])))
-    names = readings[delimiter]
-    if field not in names:
-        raise _no_field(f"The first line of {file.path}", field, names)
-    rows = csv.reader(lines, delimiter=delimiter, strict=True)
-    try:
-        for row in rows:
-            if not "".join(row).strip():
-                continue
-            if len(row) <= names.index(field) or any(row[len(names) :]):
-                raise csv.Error(f"it has {len(row)} cells, and the first line has {len(names)}")
-            yield f"line {rows.line_num + 1}", row[names.index(field)]
-    except csv.Error as error:
-        raise DataError(
-            f"{file.path}, line {rows.line_num + 1}: {error}. Put each cell that holds a "
-            f"{delimiter!r} or a quote in double quotes, and double the quotes inside it."
-        ) from None
 
 
 def _parquet_values(file: File, field: str) -> Iterator[tuple[str, Any]]:
@@ -140,28 +102,8 @@ def _parquet_values(file: File, field: str) -> Iterator[tuple[str, Any]]:
         return
     with open_parquet(file, f"in its column {field}") as parquet:
         if field not in parquet.schema_arrow.names:
-            raise _no_field(str(file.path), field, parquet.schema_arrow.names)
+            raise no_field(str(file.path), field, parquet.schema_arrow.names)
         batches = parquet.iter_batches(PARQUET_ROWS, columns=[field], use_threads=False)
         values = (value for batch in batches for value in batch.column(0).to_pylist())
         for row, value in enumerate(values):
             yield f"row {row}", value
-
-
-def _no_field(place: str, field: str, fields: list[str]) -> DataError:
-    return DataError(
-        f"{place} has no field {field!r}, only {fields!r:.200}. Name the one that holds the text "
-        "with data.field."
-    )
-
-
-@contextmanager
-def _unpacked(file: File) -> Iterator[Any]:
-    """The file's bytes, through gzip if its name ends in .gz."""
-    zipped = file.path.suffix.lower() == ".gz"
-    if not zipped and file.is_compressed():
-        raise DataError(f"{file.path} is compressed. Unpack it; or if it is gzip, name it *.gz.")
-    with file.open() as stream:
-        try:
-            yield gzip.GzipFile(fileobj=stream) if zipped else stream
-        except (EOFError, gzip.BadGzipFile, zlib.error) as error:
-            raise DataError(f"{file.path} is cut off or damaged: {error}. Copy it again.") from None

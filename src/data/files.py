@@ -32,7 +32,7 @@ def read_json(path: Path) -> Any:
     except OSError as error:
         raise DataError(f"Cannot read {path}: {error.strerror}.") from None
     if path.suffix.lower() != ".jsonl":
-        return _parse(content, str(path))
+        return parse_json(content, str(path))
     values = []
     for number, line in enumerate(content.removeprefix(BOM_UTF8).splitlines(), 1):
         if line.strip():
@@ -60,7 +60,8 @@ def parse_line(line: bytes) -> Any:
         raise ValueError(cause) from None
 
 
-def _parse(content: bytes, where: str) -> Any:
+def parse_json(content: bytes | bytearray, where: str) -> Any:
+    """The value of a whole file, which `where` names."""
     try:
         return json.loads(content)
     except UnicodeDecodeError as error:

@@ -37,6 +37,7 @@ class Mixture:
                 self.shares[str(name)] = shares[name]
         self._datasets = list(self.parts.values())
         self._starts = [0, *accumulate(map(len, self._datasets))]
+        self.firsts = dict(zip(self.parts, self._starts, strict=False))  # each part's first index
 
     def __len__(self) -> int:
         return self._starts[-1]

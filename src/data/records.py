@@ -1,4 +1,4 @@
-"""`Records`: plain tar, JSON Lines and Parquet files as one dataset that can be indexed."""
+"""`Records`: tar, JSON, CSV and Parquet files as one dataset that can be indexed."""
 
 import logging
 import operator
@@ -14,21 +14,25 @@ import numpy as np
 
 from . import cache
 from .files import DataError
-from .formats.jsonl import JsonLines
+from .formats.copies import plain_copies
+from .formats.jsonl import JsonArray, JsonLines
 from .formats.parquet import Parquet
+from .formats.reading import format_of, is_json_array, wrongly_named
 from .formats.shard import Chunk, File, Files, Index, Shard, find_files
 from .formats.tar import Tar
 
 log = logging.getLogger(__name__)
 
-FORMATS: dict[str, Callable[[Path, int], Shard]] = {
+FORMATS: dict[str, type[Shard]] = {
     ".tar": Tar,
     ".jsonl": JsonLines,
     ".ndjson": JsonLines,
+    ".json": JsonLines,
+    ".csv": JsonLines,
+    ".tsv": JsonLines,
     ".parquet": Parquet,
     ".pq": Parquet,
 }
-COMPRESSED_SUFFIXES = (".gz", ".tgz", ".zst", ".zstd", ".xz", ".bz2", ".lz4", ".zip")
 MAX_RECORD_BYTES = 256 << 20
 
 # The chunks that are in memory at one time, and shuffled together, are the window.
@@ -50,10 +54,15 @@ class Records:
         decode: Callable[[Any], Any] | None = None,
         *,
         max_record_bytes: int = MAX_RECORD_BYTES,
+        encoding: str = "utf-8",  # of CSV and TSV files
     ) -> None:
         self.decode = decode
         self.files = find_files(files)
-        self._shards = [_shard_at(path, max_record_bytes) for path in self.files]
+        kinds = {file: _kind_of(file) for file in map(File, self.files)}
+        copies = plain_copies(list(kinds), encoding)
+        self._shards = [
+            kind(file.path, max_record_bytes, copies.get(file)) for file, kind in kinds.items()
+        ]
         self._checksums = [f"{shard.size}" for shard in self._shards]
         self._parts: list[tuple[int, Path]] = []  # the shard's number, and the cache entry
         self._chunks = self._read_index()  # a row each: the fields of a Chunk, and then its part
@@ -168,26 +177,17 @@ class Records:
             )
 
 
-def _shard_at(path: Path, max_record_bytes: int) -> Shard:
-    suffix = path.suffix.lower()
-    if suffix in FORMATS:
-        return FORMATS[suffix](path, max_record_bytes)
-    if suffix in COMPRESSED_SUFFIXES or File(path).is_compressed():
-        raise _compressed(path)
+def _kind_of(file: File) -> type[Shard]:
+    if kind := FORMATS.get(format_of(file.path)):
+        return JsonArray if is_json_array(file) else kind
+    advice = "Unpack it" if file.is_compressed() else "Leave it out"
     raise DataError(
-        f"{path} is no .tar, .jsonl or .parquet file. Leave it out, or if it holds one of these "
-        "formats, give it that ending."
+        f"{file.path} is no .tar, .jsonl, .json, .csv, .tsv or .parquet file. {advice}, or if it "
+        "holds one of these formats, give it that ending."
     )
 
 
 def _index(shard: Shard, part: int, tables: BinaryIO) -> cache.Summary:
     if shard.is_compressed():
-        raise _compressed(shard.path)
+        raise wrongly_named(shard.path)
     return shard.index(part, tables)._asdict()
-
-
-def _compressed(path: Path) -> DataError:
-    return DataError(
-        f"{path} is compressed, so it can only be read from its start. Unpack it to a plain "
-        ".tar or .jsonl file, or read it as a stream with muster.engine.Shards."
-    )

@@ -92,7 +92,7 @@ class Corpus:
                 f"{tokenizer.name_or_path} has no end-of-text token to put between documents. "
                 "Name a tokenizer that has an eos_token with task.tokenizer."
             )
-        version = _version_of(tokenizer)
+        version = version_of(tokenizer)
         prefix = _prefix_of(tokenizer) if begins else []
         entries = []
         owners = []
@@ -171,7 +171,7 @@ def _prefix_of(tokenizer: Any) -> list[int]:
     return marked[: marked.index(plain[0])] if plain and plain[0] in marked else []
 
 
-def _version_of(tokenizer: Any) -> str:
+def version_of(tokenizer: Any) -> str:
     """Follows the tokenizer's rules and not its name, since a folder may be saved over."""
     backend = getattr(tokenizer, "backend_tokenizer", None)
     if backend is None:

@@ -14,6 +14,8 @@ import torch
 from muster.errors import InputError
 
 from .config import TrainConfig
+from .parts.seeds import seed_all
+from .reading.lengths import Lengths, lengths_of
 from .reading.listeners import Listeners
 from .reading.loading import load
 from .reading.samples import Name, Unreadable, list_samples
@@ -28,12 +30,14 @@ OTHER_ORDER = (
     "samples and skip others. Restore the task, or go on in a new run with fork=RUN."
 )
 
-# From a batch's size to the parts of it that are this rank's micro-batches. The strategy says.
-Split = Callable[[int], list[range]]
+Rows = Sequence[int]  # places in a global batch
+
+# From a batch's size and lengths to this rank's micro-batches. The strategy says.
+Split = Callable[[int, Lengths], list[Rows]]
 
 
 class MicroBatch(NamedTuple):
-    rows: range  # its places in the global batch
+    rows: Rows
     data: Any  # what the task's `collate` made
     filler: bool = False  # run only to keep the ranks in step; it weighs nothing
 
@@ -47,6 +51,7 @@ class Batch(NamedTuple):
     names: Sequence[Name] = ()  # of this rank's records, if they come from a stream
     done: int = 0  # how many steps come before it
     unreadable: Mapping[int, Unreadable] = {}  # by row; skips.py decides what becomes of them
+    lengths: Lengths = ()  # of the global batch, if the task has any
 
 
 class Batches:
@@ -162,6 +167,16 @@ class Batches:
 class Indexed(Batches):
     """Every rank knows each global batch from `draws`, and reads only its own part."""
 
+    def __init__(self, task: Task, data: Any, cfg: TrainConfig, seed: int, split: Split) -> None:
+        super().__init__(task, data, cfg, seed, split)
+        seed_all(seed, "lengths")
+        self.lengths = lengths_of(task, data)
+        if cfg.micro_batch_tokens and self.lengths is None:
+            raise InputError(
+                "train.micro_batch_tokens needs each sample's length. Give the task a "
+                "lengths(data), or use train.micro_batch_size."
+            )
+
     def fetch(self, done: int, left_out: Collection[int] = ()) -> Batch:
         return self.assemble(done, self.draws(done), left_out)
 
@@ -174,19 +189,31 @@ class Indexed(Batches):
         if left_out:
             places = [row for row in places if row not in left_out]
             draws = [draws[row] for row in places]
+        lengths: Lengths = ()
+        if self.lengths is not None:
+            indices = [draw.source.first + draw.number for draw in draws]
+            lengths = tuple(self.lengths[indices].tolist())
         micro_batches = []
         unreadable: dict[int, Unreadable] = {}
-        filler = range(min(len(draws), self.cfg.micro_batch_size or 2, 2))
-        for part in self.split(len(draws)) if draws else []:
-            rows = part or filler
-            samples = read(draws[rows.start : rows.stop])
+        for part in self.split(len(draws), lengths) if draws else []:
+            rows = part or self.filler(len(draws), lengths)
+            samples = read([draws[row] for row in rows])
             for row, sample in zip(rows, samples, strict=True):
                 if isinstance(sample, Unreadable):
                     unreadable[places[row]] = sample
             if not unreadable:
-                names = (draw.name for draw in draws[rows.start : rows.stop])
+                names = (draws[row].name for row in rows)
                 micro_batches.append(MicroBatch(rows, self.collate(samples, names), not part))
-        return Batch(len(draws), micro_batches, done=done, unreadable=unreadable)
+        return Batch(len(draws), micro_batches, done=done, unreadable=unreadable, lengths=lengths)
+
+    def filler(self, size: int, lengths: Lengths) -> Rows:
+        """Two short samples, as BatchNorm needs, unless a pass takes only one."""
+        count = min(size, self.cfg.micro_batch_size or 2, 2)
+        if not lengths:
+            return range(count)
+        rows = sorted(range(size), key=lengths.__getitem__)[:count]
+        fits = count * lengths[rows[-1]] <= (self.cfg.micro_batch_tokens or math.inf)
+        return rows if fits else rows[:1]
 
     def without(self, batch: Batch, rows: Collection[int]) -> Batch:
         """It is split like any short batch: exact mode holds, and no rank has a lone sample."""
@@ -196,7 +223,7 @@ class Indexed(Batches):
         """All of the global batch's, if some were left out."""
         draws = self.draws(batch.done)
         if len(draws) == batch.size:
-            draws = [draws[row] for part in self.split(batch.size) for row in part]
+            draws = [draws[row] for part in self.split(batch.size, batch.lengths) for row in part]
         return [draw.name for draw in draws]
 
 

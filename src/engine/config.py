@@ -121,12 +121,13 @@ class TrainConfig:
     spike_factor: float | None = None
     ema_warmup: bool = False
     test: bool = True
+    micro_batch_tokens: int | None = None
 
     def __post_init__(self) -> None:
         self.eval_every = _interval("train.eval_every", self.eval_every)
         self.checkpoint_every = _interval("train.checkpoint_every", self.checkpoint_every)
         _at_least(1, "train.", self, "max_steps epochs batch_size micro_batch_size exact_lanes")
-        _at_least(1, "train.", self, "patience log_every keep_checkpoints")
+        _at_least(1, "train.", self, "micro_batch_tokens patience log_every keep_checkpoints")
         _at_least(0, "train.", self, "workers clip_grad")
         _at_least(0, "train.", self, "max_bad_samples max_bad_steps")
         _one_of(PRECISIONS, "train.precision", self.precision)

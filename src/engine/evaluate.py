@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import partial
 from itertools import islice, takewhile
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import nn
@@ -26,21 +26,20 @@ from .config import EvalSettings, Settings, TrainSettings
 from .guards.data import check_evaluation_data
 from .guards.digests import digest
 from .guards.tallies import TallyGuard
-from .lazy.building import materialize
+from .parts.frozen import FrozenModels, origin_of
 from .parts.layout import Layout
-from .parts.model import build_model
+from .parts.model import build_model, place_to_run
 from .parts.precision import autocast
 from .parts.progress import LINE_SECONDS, Progress, describe
 from .parts.seeds import generator_states, seed_all
 from .predictions import FILE, Collector, decode, one_for_each, read_predictions, write_predictions
+from .reading.lengths import lengths_of
 from .reading.loading import load
-from .reading.streams import length_of
+from .reading.streams import as_shards, length_of
 from .reading.transfer import to_device
-from .reading.units import EvalBatch, Units
+from .reading.units import EvalBatch, Units, count_samples
+from .strategies import exchange
 from .task import Metrics, Prediction, Task, defines, with_name
-
-if TYPE_CHECKING:
-    from .strategies.gathering import Gatherer
 
 log = logging.getLogger(__name__)
 
@@ -135,6 +134,7 @@ class Evaluator:
         self.task = task
         self.split = split
         self.folder = folder
+        self.settings = settings
         self.cfg = settings.eval
         self.seed = settings.seed
         self.run = run
@@ -142,7 +142,7 @@ class Evaluator:
         self.main = dist.is_main_process()
         self.keep_arrays = task.keep_arrays
         self.guards = settings.guards
-        self.gatherer: Gatherer | None = None  # while the model to evaluate is in shards
+        self.in_shards = False  # whether a model that `predict` may run is
         seed_all(self.seed, f"{split} data")
         before = generator_states()
         data = task.test_data() if split == "test" else task.eval_data()
@@ -150,6 +150,7 @@ class Evaluator:
         self.is_random = False  # whether `collate` or `predict` has drawn on this rank
         self.facts: dict[str, Any] = {}  # about the latest evaluation, for result.json
         self.sets = named_sets(data)
+        self.lengths: dict[str, Any] = {}  # of each set's samples, once they are needed
 
     def check(self) -> None:
         kind = "test set" if self.split == "test" else "evaluation set"
@@ -175,15 +176,22 @@ class Evaluator:
             load_weights(model, weights, entry)
             weights.entries.clear()
             weights.parameters.clear()
-        if layout.is_sharded:
-            from .strategies.gathering import Gatherer  # It is slow to import.
-
-            self.gatherer = Gatherer.of(model, self.task.blocks(model), self.device)
-        else:
-            materialize(model)
-            model.to(self.device)
+        place_to_run(model, self.task.blocks, layout, self.cfg.precision)
+        self.in_shards = layout.is_sharded
         model.eval()
+        self.check_model(model)
+        origin = (weights and weights.origin) or origin_of(self.settings)
+        frozen = FrozenModels(self.task, make_model, origin, self.settings, layout)
+        frozen.build(model, self.cfg.precision)
         return self.evaluate(model, keep_as=weights.version if weights else "as built")
+
+    @torch.no_grad()
+    def check_model(self, model: nn.Module) -> None:
+        """Lets the task try a model that is in eval mode. Every rank must call it."""
+        if defines(self.task, "check_model"):
+            seed_all(self.seed, "check_model", device=self.device)
+            self.task.check_model(model)
+        self.serve_other_ranks()
 
     def evaluate(self, model: nn.Module, keep_as: str | None = None) -> Metrics:
         """Scores a model that is in eval mode. Every rank must call it.
@@ -198,12 +206,12 @@ class Evaluator:
             folder = self.folder_of(name) if keep_as and self.main else None
             journal = Journal(folder, keep_as, self.keep_arrays)
             journals.append(journal)
-            units = Units(self.task, data, self.cfg, self.seed, digests=bool(keep_as))
+            units = self.units_of(name, digests=bool(keep_as))
             predict = partial(with_name(self.task.predict, name or self.split), model)
             done = self.predict(predict, units, journal, brief=not keep_as)
             if keep_as:
                 self.facts["data"][name] = digest([done[unit].digest for unit in sorted(done)])
-            predictions = self.in_order(done) if self.main else []
+            predictions = self.in_order(done, units) if self.main else []
             if len(predictions) == self.cfg.limit and (units.shards or len(data) > units.length):
                 self.facts["limited_to"] = self.cfg.limit
             metrics |= _named(name, self.score(predictions, name, write=bool(keep_as)))
@@ -212,6 +220,14 @@ class Evaluator:
             journal.discard()
         self.facts["random_predictions"] = any(dist.all_gather(self.is_random))
         return metrics
+
+    def units_of(self, name: str, digests: bool) -> Units:
+        """That set in units of work. Every rank must call it."""
+        data = self.sets[name]
+        if name not in self.lengths:
+            seed_all(self.seed, "lengths")
+            self.lengths[name] = None if as_shards(data) else lengths_of(self.task, data)
+        return Units(self.task, data, self.cfg, self.seed, digests, self.lengths[name])
 
     def folder_of(self, name: str) -> Path:
         """Where that evaluation set's files go."""
@@ -226,9 +242,9 @@ class Evaluator:
         """
         stored = dist.broadcast_object(self.run.result() if self.main else None)
         metrics: Metrics = {}
-        for name, data in self.sets.items():
+        for name in self.sets:
             if not settings.predictions:
-                units = Units(self.task, data, self.cfg, self.seed, digests=True)
+                units = self.units_of(name, digests=True)
                 digests = self.digests(units, range(units.count))
                 if digest(list(digests.values())) != stored.get("data", {}).get(name):
                     break
@@ -321,8 +337,8 @@ class Evaluator:
 
     def serve_other_ranks(self) -> None:
         """Sends this rank's shards for as long as others need them. Every rank must call it."""
-        if self.gatherer:
-            self.gatherer.finish()
+        if self.in_shards:
+            exchange.finish()
 
     @torch.no_grad()
     def predict_unit(
@@ -330,7 +346,9 @@ class Evaluator:
     ) -> Encoded | None:
         """None if a signal came first."""
         predictions = Collector(self.keep_arrays)
-        is_distributed = dist.get_world_size() > 1 and not self.gatherer  # That has collectives.
+        is_distributed = (
+            dist.get_world_size() > 1 and not self.in_shards
+        )  # Shards have collectives.
         refusal = InputError(COLLECTIVE_IN_PREDICT)
         digests = []
         for size, batch, content, is_random in batches:
@@ -349,14 +367,15 @@ class Evaluator:
             dist.advance()
         return predictions.finish()._replace(digest=digest(digests))
 
-    def in_order(self, done: dict[int, Encoded]) -> list[Prediction]:
+    def in_order(self, done: dict[int, Encoded], units: Units) -> list[Prediction]:
         """The units' predictions as one list, each with an `id`. It empties `done`."""
         ordered = (one for unit in sorted(done) for one in decode(done.pop(unit)))
-        limited = islice(ordered, self.cfg.limit)
-        predictions = [{"id": index} | one for index, one in enumerate(limited)]
-        if not predictions:
+        limited = units.in_order(list(islice(ordered, self.cfg.limit)))
+        if not limited:
             raise InputError("The evaluation set's shards hold no records. Check the data.* keys.")
-        return predictions
+        for index, one in enumerate(limited):
+            limited[index] = {"id": index} | one
+        return limited
 
     def score_file(self, path: Path) -> Metrics:
         if len(self.sets) > 1:
@@ -369,7 +388,7 @@ class Evaluator:
             with dist.long_work("reading predictions"):
                 predictions = self.task.read_predictions(path, data)
                 if not defines(self.task, "read_predictions"):
-                    samples = Units(self.task, data, self.cfg, self.seed, False).count_samples()
+                    samples = count_samples(data, self.seed, self.cfg.limit)
                     predictions = one_for_each(predictions, samples, path)
                     is_limited = samples == self.cfg.limit and length_of(data) != samples
                     self.facts = {"limited_to": samples if is_limited else None}

@@ -18,13 +18,14 @@ from muster import dist
 from muster.dist.torch_private import refusing_collectives
 from muster.errors import InputError
 
-from .batches import Batch, MicroBatch, split_evenly, split_to_fit
+from .batches import Batch, MicroBatch, Rows, split_evenly, split_to_fit
 from .config import TrainSettings
 from .parts.buffers import Buffers
 from .parts.layout import local_part
 from .parts.model import Parameters
 from .parts.progress import Stopwatch
 from .parts.step import Step
+from .reading.lengths import Lengths, Limits, balanced_lanes
 from .strategies.buckets import Buckets
 
 log = logging.getLogger(__name__)
@@ -35,7 +36,7 @@ COLLECTIVE_IN_LOSS = (
     "have different numbers of micro-batches in this batch of {size}, so they would wait for ever. "
     "Take the call out and return the count with the loss, which Muster sums over the ranks. Or "
     "give every rank as many samples: set train.drop_last=true, and make train.batch_size a "
-    "multiple of the number of ranks times train.micro_batch_size."
+    "multiple of the number of ranks times train.micro_batch_size, in a task with no lengths()."
 )
 
 
@@ -79,6 +80,7 @@ class Strategy:
         self.blocks = blocks
         self.cfg = settings.train
         self.guards = settings.guards
+        self.eval_precision = settings.eval.precision
         self.device = device
         self.watch = watch
         self.rank, self.world_size = dist.get_dist_info()
@@ -86,6 +88,10 @@ class Strategy:
             log.warning(
                 f"train.batch_size counts all ranks, so only {self.cfg.batch_size} have work."
             )
+        has_batch_norm = any(hasattr(module, "running_mean") for module in model.modules())
+        fewest = 2 if has_batch_norm else 1
+        self.limits = Limits(fewest, self.cfg.micro_batch_size, self.cfg.micro_batch_tokens, False)
+        self.dealt: dict[tuple[int, Lengths], list[list[Rows]]] = {}
         self.caller: Any = Caller(model)
         self.prepare()
         if self.cfg.compile:
@@ -94,7 +100,6 @@ class Strategy:
         self.buffers = Buffers(model, device)
         self.audited = False  # whether the guards watch this step
         self.before_call: Callable[[], None] | None = None  # for a guard
-        self.ragged_sizes: dict[int, bool] = {}
         self.refusal: Exception | None = None  # of any collective that the task calls in this step
 
     # What a strategy defines
@@ -123,9 +128,9 @@ class Strategy:
     def explain(self, error: Exception) -> None:
         """Raises a plain error in place of `error`, if this strategy is its cause."""
 
-    def model_to_evaluate(self, in_shards: bool) -> AbstractContextManager[tuple[nn.Module, Any]]:
-        """A model of which ranks may make unequal passes, and its `Gatherer` if it needs one."""
-        return nullcontext((self.model, None))
+    def model_to_evaluate(self, in_shards: bool) -> AbstractContextManager[nn.Module]:
+        """A model of which ranks may make unequal passes."""
+        return nullcontext(self.model)
 
     # What they share
 
@@ -143,7 +148,7 @@ class Strategy:
         for parameter in self.parameters.trained.values():
             parameter.grad = None
         self.audited = step.audited
-        self.refusal = self.refusal_of_collectives(batch.size)
+        self.refusal = self.refusal_of_collectives(batch)
         self.begin(parameters)
         loss(batch, step)
         if self.audited and not self.cfg.exact:  # Exact mode compares its lanes.
@@ -151,26 +156,37 @@ class Strategy:
             self.buffers.require_same(outcomes)
         return self.finish()
 
-    def split(self, size: int, rank: int | None = None) -> list[range]:
-        """A rank's micro-batches of a batch of `size`; by default, this rank's."""
-        rank = self.rank if rank is None else rank
+    def lanes(self, size: int, lengths: Lengths) -> Sequence[Sequence[Rows]]:
+        """A batch's micro-batches, in lanes that are each one rank's work. Here a rank has one."""
         ranks = self.world_size
         if size < 2 * ranks <= self.cfg.batch_size:  # BatchNorm fails on one sample: use fewer.
             ranks = max(size // 2, 1)
-        if rank >= ranks:
-            return []
-        return split_to_fit(split_evenly(range(size), ranks)[rank], self.cfg.micro_batch_size)
+        if lengths:
+            return balanced_lanes(lengths, min(ranks, size), self.limits)
+        parts = split_evenly(range(size), ranks)
+        return [split_to_fit(part, self.cfg.micro_batch_size) for part in parts]
 
-    def refusal_of_collectives(self, size: int) -> Exception | None:
-        """The error for a loss that calls a collective, unless it may in a batch of `size`."""
-        return InputError(COLLECTIVE_IN_LOSS.format(size=size)) if self.is_ragged(size) else None
+    def deal(self, size: int, lengths: Lengths) -> list[list[Rows]]:
+        """Each rank's micro-batches."""
+        lanes = self.lanes(size, lengths)
+        owned = split_evenly(range(len(lanes)), self.world_size)
+        return [[part for lane in own for part in lanes[lane]] for own in owned]
 
-    def is_ragged(self, size: int) -> bool:
-        """Whether some ranks run more forward passes than others on a batch of `size`."""
-        if size not in self.ragged_sizes:
-            passes = {len(self.split(size, rank)) for rank in range(self.world_size)}
-            self.ragged_sizes[size] = len(passes) > 1
-        return self.ragged_sizes[size]
+    def by_rank(self, size: int, lengths: Lengths) -> list[list[Rows]]:
+        """`deal`, which is worked out once for a step."""
+        if (size, lengths) not in self.dealt:
+            self.dealt = {(size, lengths): self.deal(size, lengths)}
+        return self.dealt[size, lengths]
+
+    def split(self, size: int, lengths: Lengths) -> list[Rows]:
+        """This rank's micro-batches."""
+        return self.by_rank(size, lengths)[self.rank]
+
+    def refusal_of_collectives(self, batch: Batch) -> Exception | None:
+        """The error for a loss that calls a collective, unless all ranks make as many passes."""
+        if len(set(map(len, self.by_rank(batch.size, batch.lengths)))) == 1:
+            return None
+        return InputError(COLLECTIVE_IN_LOSS.format(size=batch.size))
 
     def visit(self, function: Callable[[MicroBatch], None], batch: Batch) -> None:
         """Runs forward passes that have no backward pass. Every rank must call it."""

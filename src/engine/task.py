@@ -17,9 +17,10 @@ if TYPE_CHECKING:
 
     from .parts.step import Step
 
-    # The summed loss, how many things it sums over, and optionally named sums to log.
+    # The summed loss, how many things it sums over, and optionally named sums to log. One that
+    # is a pair (sum, count) is logged over its own count.
     Count = Tensor | float | None  # None if the task has divided already
-    Loss = tuple[Tensor, Count] | tuple[Tensor, Count, dict[str, Tensor]]
+    Loss = tuple[Tensor, Count] | tuple[Tensor, Count, dict[str, Any]]
 
 T = TypeVar("T")
 Prediction = dict[str, Any]
@@ -56,6 +57,7 @@ class Task:
 
     pretrained = False  # whether evaluating the model as built, with no checkpoint, makes sense
     keep_arrays = False  # whether `score` gets tensors and arrays as they are, and not as lists
+    pads = False  # whether `collate` pads, so that a micro-batch should have like `lengths`
     # Under FSDP, weights from `from_pretrained` are read only as shards. True does the same for
     # those that the model's constructor initializes, and False builds the whole model.
     deferred_init: bool | None = None
@@ -100,6 +102,10 @@ class Task:
         """
         raise NotImplementedError
 
+    def lengths(self, data: Any) -> Any:
+        """Each sample's cost, such as its tokens. Ranks and micro-batches get like sums of it."""
+        raise NotImplementedError
+
     def download(self) -> None:
         """Runs on rank 0 with no time limit, then on the others, before any dataset is built."""
 
@@ -107,8 +113,18 @@ class Task:
         """`make` builds the config's `model`, and takes further keyword arguments."""
         return make()
 
+    def build_frozen_models(self, make: Callable[[], nn.Module]) -> dict[str, nn.Module]:
+        """Modules that never train, and to which the task keeps its own references.
+
+        `make()` builds the config's model, with the weights that the run first started from.
+        """
+        return {}
+
     def check(self, data: Any) -> None:
         """Called with each dataset that a model will read, before the model is built."""
+
+    def check_model(self, model: nn.Module) -> None:
+        """Called on every rank before the model is used: loaded, on its device, in eval mode."""
 
     def collate(self, samples: list[Any]) -> Any:
         """Makes a batch. Its tensors are moved to the device for you."""

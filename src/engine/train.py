@@ -43,6 +43,7 @@ from .parallel import DataParallel, Strategy
 from .parts.blame import Blame
 from .parts.ema import Average
 from .parts.failures import Failures
+from .parts.frozen import FrozenModels, origin_of
 from .parts.global_loss import build_losses
 from .parts.history import History
 from .parts.hooks import Hooks
@@ -222,6 +223,7 @@ class Trainer:
 
         data = self.build_data()
         weights = self.build_model(checkpoint)
+        self.build_frozen_models(weights)
         self.build_batches(data)
         self.build_optimizers()
         self.weights = ModelState(self.model, self.parameters, weights, settings.guards)
@@ -290,8 +292,25 @@ class Trainer:
         self.parts.parameters = self.parameters.named
         return weights if checkpoint else store_frozen(model, self.run)
 
+    def build_frozen_models(self, weights: Weights) -> None:
+        """Lets the task try its model, and then builds the models that never train."""
+        settings = self.settings
+        self.evaluator.in_shards = self.layout.is_sharded
+        if defines(self.task, "check_model"):
+            with self.strategy.model_to_evaluate(in_shards=True) as model, eval_mode(model):
+                self.evaluator.check_model(model)
+        origin = weights.origin or origin_of(settings)
+        origin["init_from"] = self.cfg.init_from  # The files may have moved with the run.
+        if self.fork:  # It may name another teacher.
+            origin["fingerprints"] = {}
+        self.frozen = FrozenModels(self.task, self.make.model, origin, settings, self.layout)
+        self.frozen.build(self.model, self.cfg.precision)
+        self.parts["origin"] = self.frozen
+        self.evaluator.in_shards &= settings.eval.strategy != "ddp" or bool(self.frozen.models)
+
     def build_batches(self, data: Any) -> None:
         """Builds what reads each step's batch, which also knows the run's length."""
+        self.strategy.limits = self.strategy.limits._replace(pads=bool(self.task.pads))
         self.batches = make_batches(
             self.task, data, self.cfg, self.settings.seed, self.strategy.split, self.keyed_order
         )
@@ -449,7 +468,7 @@ class Trainer:
                 raise
             self.save_and_wait()
             with self.evaluation_weights():
-                self.weights.save_final(self.run, self.task.state_dict())
+                self.weights.save_final(self.run, self.task.state_dict(), self.frozen.state_dict())
         self.batches.catch_up(self.done)  # The test set may share a dataset with training.
         return self.history.metrics
 
@@ -602,11 +621,10 @@ class Trainer:
         in_shards = self.settings.eval.strategy != "ddp"
         with (
             self.evaluation_weights(),
-            self.strategy.model_to_evaluate(in_shards) as (model, self.evaluator.gatherer),
+            self.strategy.model_to_evaluate(in_shards) as model,
             eval_mode(model),
         ):
             yield model
-        self.evaluator.gatherer = None
 
     # Starting
 

@@ -49,6 +49,7 @@ FREE_UNLESS_EXACT = {
     "train.compile",
     "train.exact_lanes",
     "train.micro_batch_size",
+    "train.micro_batch_tokens",
 }
 LENGTH = {"train.max_steps", "train.epochs"}  # may grow
 OPTIONAL = {"schedule.warmup_ratio", "schedule.warmup_epochs"}  # Null is the same as absent.

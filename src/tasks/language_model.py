@@ -34,15 +34,38 @@ def from_pretrained(kind: str, name: str, **options: Any) -> Any:
         raise InputError(f"Cannot load {name}: {cause} Check model.name.") from None
 
 
-def causal_lm(name: str, lora: dict[str, Any] | None = None, dtype: str = "float32") -> nn.Module:
+def causal_lm(
+    name: str, lora: dict[str, Any] | None = None, dtype: str = "float32", bits: int | None = None
+) -> nn.Module:
     """`lora` holds the arguments of peft's LoraConfig. Its adapters are fp32, whatever `dtype`."""
     if dtype not in ("float32", "bfloat16"):
         raise InputError(f"model.dtype is {dtype!r}. Use float32 or bfloat16.")
+    if bits is not None and (bits != 4 or lora is None):
+        raise InputError("model.bits takes 4, and needs model.lora, since it freezes the weights.")
     peft: Any = None if lora is None else require("peft", "lora")  # before a long download
-    model = from_pretrained("AutoModelForCausalLM", name, dtype=getattr(torch, dtype))
+    options = {"dtype": getattr(torch, dtype)}
+    if bits:
+        require("bitsandbytes", "qlora")
+        options["quantization_config"] = require("transformers", "hf").BitsAndBytesConfig(
+            load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=options["dtype"]
+        )
+    model = from_pretrained("AutoModelForCausalLM", name, **options)
     if lora is None:
         return model
     return peft.get_peft_model(model, peft.LoraConfig(**lora))
+
+
+def load_tokenizer(name: str) -> Any:
+    tokenizer = from_pretrained("AutoTokenizer", name)
+    if not tokenizer.vocab_size:  # transformers makes an empty one where its files are missing.
+        raise InputError(f"{name} has no tokenizer. Name one with task.tokenizer.")
+    return tokenizer
+
+
+def require_context(model: Any, context: int) -> None:
+    most = getattr(model.config, "max_position_embeddings", None) or math.inf
+    if context > most:
+        raise InputError(f"task.context is {context}, but the model takes {most} at most.")
 
 
 def files_by_name(text: Any) -> dict[str, list[Path]]:
@@ -52,6 +75,19 @@ def files_by_name(text: Any) -> dict[str, list[Path]]:
         name: find_files(files if isinstance(files, list) else str(files))
         for name, files in corpora.items()
     }
+
+
+def without(text: Any, eval_text: Any) -> dict[str, list[Path]]:
+    """`files_by_name`, less the files that are evaluated on."""
+    others = files_by_name(eval_text).values() if eval_text else []
+    left_out = {path.resolve() for files in others for path in files}
+    corpora = {}
+    for name, files in files_by_name(text).items():
+        kept = [path for path in files if path.resolve() not in left_out]
+        if kept and len(kept) < len(files):
+            log.info(f"Leaving {len(files) - len(kept)} of the evaluation's files out of training")
+        corpora[name] = kept or files  # If both keys name the same files, that is meant.
+    return corpora
 
 
 @dataclass
@@ -100,10 +136,7 @@ class LanguageModel(Task):
     @cached_property
     def encoder(self) -> Any:
         """The tokenizer that `tokenizer` names."""
-        tokenizer = from_pretrained("AutoTokenizer", self.tokenizer)
-        if not tokenizer.vocab_size:  # transformers makes an empty one where its files are missing.
-            raise InputError(f"{self.tokenizer} has no tokenizer. Name one with task.tokenizer.")
-        return tokenizer
+        return load_tokenizer(self.tokenizer)
 
     def state_dict(self) -> dict[str, Any]:
         return {"begins_documents": self.begins_documents}
@@ -114,19 +147,12 @@ class LanguageModel(Task):
     def preprocessors(self, model: nn.Module) -> list[Any]:
         return [self.encoder]
 
-    def tokenize(self, text: Any, without: Any = None) -> dict[str, Tokens]:
-        """The tokens of each corpus by name, less the files of the corpora `without`."""
+    def tokenize(self, text: Any, eval_text: Any = None) -> dict[str, Tokens]:
+        """The tokens of each corpus by name, less the files of `eval_text`."""
         if text is None or text == {}:
             raise InputError("There is no text. Name a file or a glob with data.text=PATH.")
-        others = files_by_name(without).values() if without else []
-        left_out = {path.resolve() for files in others for path in files}
-        corpora = {}
-        for name, files in files_by_name(text).items():
-            kept = [path for path in files if path.resolve() not in left_out]
-            if kept and len(kept) < len(files):
-                log.info(f"Leaving {len(files) - len(kept)} of data.eval_text out of training")
-            # If both keys name the same files, that is meant.
-            corpora[name] = Corpus(kept or files, self.field, self.encoding)
+        files = without(text, eval_text)
+        corpora = {name: Corpus(files[name], self.field, self.encoding) for name in files}
         return {
             name: corpus.tokenize(self.encoder, self.begins_documents)
             for name, corpus in corpora.items()
@@ -137,7 +163,7 @@ class LanguageModel(Task):
         """Of each corpus in `text`: the tokens to train on, and those held out at its end."""
         training = {}
         held_out = {}
-        for name, tokens in self.tokenize(self.text, without=self.eval_text).items():
+        for name, tokens in self.tokenize(self.text, self.eval_text).items():
             count = 0 if self.eval_text else max(round(len(tokens) * self.held_out), 2)
             cut = max(len(tokens) - count, 0)
             training[name] = tokens[:cut]
@@ -156,9 +182,7 @@ class LanguageModel(Task):
 
     def build_model(self, make: Any) -> nn.Module:
         model = make()
-        most = getattr(model.config, "max_position_embeddings", None) or math.inf
-        if self.context > most:
-            raise InputError(f"task.context is {self.context}, but the model takes {most} at most.")
+        require_context(model, self.context)
         return model
 
     def blocks(self, model: Any) -> list[nn.Module]:

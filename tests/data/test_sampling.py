@@ -25,7 +25,7 @@ from muster.engine.reading.sources import read
 
 
 def make(data, size, steps=1000, seed=0, rank=0, ranks=1, **options):
-    def split(size):
+    def split(size, lengths):
         return [split_evenly(range(size), ranks)[rank]]
 
     task = Task()

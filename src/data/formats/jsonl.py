@@ -19,6 +19,8 @@ DECODER = json.JSONDecoder()
 class JsonLines(Shard):
     """A chunk's `start` and `stop` are places in the file."""
 
+    unit = "line"  # what a message calls one
+
     def count_parts(self) -> int:
         return math.ceil(self.size / PART_BYTES)
 
@@ -53,7 +55,7 @@ class JsonLines(Shard):
     def place(self, chunk: Chunk, loaded: list[bytes], number: int) -> str:
         lines = enumerate(self._read(chunk), self._line_at(chunk.start))
         numbers = [line_number for line_number, line in lines if _bare(line)]
-        return f"line {numbers[number]}"
+        return f"{self.unit} {numbers[number]}"
 
     def _read(self, chunk: Chunk) -> list[bytes]:
         with self.open() as file:
@@ -75,7 +77,7 @@ class JsonLines(Shard):
     def _next_line(self, file: BinaryIO, offset: int) -> bytes:
         line = file.readline(self.max_record_bytes + 1)
         if len(line) > self.max_record_bytes:
-            raise self.too_large(f"line {self._line_at(offset)}")
+            raise self.too_large(f"{self.unit} {self._line_at(offset)}")
         return line
 
     def _line_at(self, offset: int) -> int:
@@ -85,6 +87,12 @@ class JsonLines(Shard):
             while piece := file.read(min(CHUNK_BYTES, offset - file.tell())):
                 line += piece.count(b"\n") or piece.count(b"\r")
         return line
+
+
+class JsonArray(JsonLines):
+    """It is read from a copy that has an entry a line."""
+
+    unit = "entry"
 
 
 def _bare(line: bytes) -> bytes:

@@ -86,7 +86,7 @@ class Parquet(Shard):
         if number in loaded.too_large:
             raise self.too_large(f"row {loaded.first_row + number}")
         return {
-            name: column[number] if type(column) is list else column[number].as_py()
+            name: column[number] if type(column) is list else _value(column[number])
             for name, column in loaded.columns.items()
         }
 
@@ -102,3 +102,26 @@ def _unpack(column: Any) -> Any:
     types = require("pyarrow.types", "parquet")
     plain = (types.is_integer, types.is_floating, types.is_string, types.is_large_string)
     return column.to_pylist() if any(is_plain(column.type) for is_plain in plain) else column
+
+
+def _value(scalar: Any) -> Any:
+    try:
+        return scalar.as_py()
+    except ValueError:  # Python's times have no nanoseconds, and pandas is not installed.
+        return scalar.cast(_in_microseconds(scalar.type), safe=False).as_py()
+
+
+def _in_microseconds(kind: Any) -> Any:
+    """An Arrow type, with that unit for each time in it."""
+    arrow = require("pyarrow", "parquet")
+    if arrow.types.is_struct(kind):
+        return arrow.struct([(field.name, _in_microseconds(field.type)) for field in kind])
+    if arrow.types.is_map(kind):
+        return arrow.map_(_in_microseconds(kind.key_type), _in_microseconds(kind.item_type))
+    if arrow.types.is_nested(kind):
+        return arrow.large_list(_in_microseconds(kind.value_type))
+    if getattr(kind, "unit", None) != "ns":
+        return kind
+    if arrow.types.is_timestamp(kind):
+        return arrow.timestamp("us", kind.tz)
+    return arrow.duration("us") if arrow.types.is_duration(kind) else arrow.time64("us")

@@ -9,11 +9,14 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
+from braceexpand import braceexpand
+
 from muster.data.files import DataError
 
 # A chunk of a tar or JSON Lines file ends at whichever comes first.
 CHUNK_BYTES = 512 << 10
 CHUNK_RECORDS = 256
+MOST_FILES = 1_000_000  # in one range of numbers
 
 # How gzip, zstd, xz, bzip2, lz4 and zip files start.
 COMPRESSED = re.compile(rb'\x1f\x8b|\(\xb5/\xfd|\xfd7zXZ|BZh\d1AY|\x04"M\x18|PK\x03\x04')
@@ -28,7 +31,7 @@ def find_files(files: Files) -> list[Path]:
     elif not isinstance(files, Sequence):
         files = sorted(files, key=str)  # A set, or Path.glob, has no order that every rank shares.
     found = []
-    for pattern in map(os.path.expanduser, map(str, files)):
+    for pattern in (one for text in map(str, files) for one in _expanded(text)):
         matches = [pattern] if os.path.lexists(pattern) else glob.glob(pattern, recursive=True)
         if not matches:
             raise DataError(f"{pattern}: No such file. Give a path, or a glob with *, ? or [].")
@@ -41,23 +44,37 @@ def find_files(files: Files) -> list[Path]:
     return found
 
 
+def _expanded(pattern: str) -> Iterator[str]:
+    """As a shell would expand `~/shard-{000..099}.tar`, unless a file has that very name."""
+    pattern = os.path.expanduser(pattern)
+    has_braces = pattern.count("{") == pattern.count("}") > 0
+    if not has_braces or os.path.lexists(pattern) or glob.glob(pattern, recursive=True):
+        return iter([pattern])
+    ranges = re.findall(r"\{(\d+)\.\.(\d+)", pattern)
+    if any(abs(int(last) - int(first)) > MOST_FILES for first, last in ranges):
+        raise DataError(f"{pattern} names over {MOST_FILES:,} files. Check its numbers.")
+    return braceexpand(pattern, escape=False)
+
+
 class File:
     """A file as it was when first seen. `version` is the key to what is cached about it."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, copy: Path | None = None) -> None:
+        """With a `copy`, that is what is read, and `path` is only for messages."""
         self.path = path
+        self.content = copy or path
         with self._naming_errors():
-            stat = path.stat()
-        if not path.is_file():
+            stat = self.content.stat()
+        if not self.content.is_file():
             raise DataError(f"{path} is a pipe or a device. Save its content as a file.")
         self.size = stat.st_size
         self.modified = stat.st_mtime_ns
         # Tools that copy or unpack can set the first of these times, but not the second.
-        self.version = (str(path.resolve()), self.size, self.modified, stat.st_ctime_ns)
+        self.version = (str(self.content.resolve()), self.size, self.modified, stat.st_ctime_ns)
 
     @contextmanager
     def open(self, buffering: int = -1) -> Iterator[BinaryIO]:
-        with self._naming_errors(), self.path.open("rb", buffering) as file:
+        with self._naming_errors(), self.content.open("rb", buffering) as file:
             stat = os.fstat(file.fileno())
             if (stat.st_size, stat.st_mtime_ns) != (self.size, self.modified):
                 raise DataError(
@@ -75,7 +92,7 @@ class File:
         try:
             yield
         except OSError as error:
-            raise DataError(f"Cannot read {self.path}: {error.strerror or error}.") from None
+            raise DataError(f"Cannot read {self.content}: {error.strerror or error}.") from None
 
 
 class Chunk(NamedTuple):
@@ -98,8 +115,8 @@ class Index(NamedTuple):
 class Shard(File, ABC):
     """A file of records. Each of its parts is indexed by one process, into one cache entry."""
 
-    def __init__(self, path: Path, max_record_bytes: int) -> None:
-        super().__init__(path)
+    def __init__(self, path: Path, max_record_bytes: int, copy: Path | None = None) -> None:
+        super().__init__(path, copy)
         self.max_record_bytes = max_record_bytes
 
     def count_parts(self) -> int:

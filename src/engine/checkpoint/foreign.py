@@ -6,6 +6,7 @@ one that fits a model. None of them is a collective.
 
 import json
 import logging
+import shlex
 from collections.abc import Iterator
 from pathlib import Path
 from types import FunctionType
@@ -16,6 +17,7 @@ from torch import Tensor
 from muster.engine.parts.nested import walk
 from muster.errors import InputError
 
+from . import adapters
 from .fitting import Entries, choose
 from .pretrained import translate
 from .streaming import open_tensors
@@ -34,6 +36,7 @@ _FOLDER_FILES = (
     "diffusion_pytorch_model.safetensors",
     "diffusion_pytorch_model.safetensors.index.json",
     "diffusion_pytorch_model.bin",
+    *adapters.FILES,
 )
 # The ends of the keys under which a module keeps state that is no single tensor.
 _MODULE_STATE = ("_extra_state", "_packed_params")
@@ -46,9 +49,11 @@ def holds_weights(folder: Path) -> bool:
 
 def read_entries(path: Path) -> Entries:
     """Every state dict at `path`, by its dotted place in the file ("" for the top)."""
-    if path.is_dir():
-        path = _weights_in(path)
-    found = dict(_dicts_in(read_state(path)))
+    files = weights_in(path) if path.is_dir() else [path]
+    if len(files) > 1:  # Under this name none is the usual entry, so the user must choose.
+        found = {f"accelerate.{file.stem}": read_state(file) for file in files}
+    else:
+        found = dict(_dicts_in(read_state(files[0])))
     entries = {place: _state_of(node) for place, node in found.items() if not _is_module(node)}
     entries = {place: state for place, state in entries.items() if state}
 
@@ -72,10 +77,22 @@ def read_state(path: Path) -> Any:
     return _read_shards(path) if path.suffix.lower() == ".json" else _read_file(path)
 
 
-def _weights_in(folder: Path) -> Path:
-    for name in _FOLDER_FILES:
-        if (folder / name).exists():
-            return folder / name
+def refuse_distributed_checkpoint(folder: Path) -> None:
+    """Raises for one of torch.distributed.checkpoint, whose index is a pickle."""
+    for index in [*folder.glob(".metadata"), *sorted(folder.glob("*model*/.metadata"))]:
+        raise InputError(
+            f"{index.parent} is from torch.distributed.checkpoint, and reading it would run code. "
+            "If you trust it, convert it, and name weights.pt: python -m "
+            f"torch.distributed.checkpoint.format_utils dcp_to_torch {shlex.quote(str(index.parent))} "
+            "weights.pt"
+        )
+
+
+def weights_in(folder: Path) -> list[Path]:
+    """Its weights file, and those of the further models that Accelerate has saved."""
+    for file in (folder / name for name in _FOLDER_FILES):
+        if file.exists():
+            return [file, *sorted(folder.glob(f"{file.stem}_[0-9]{file.suffix}"))]
     raise InputError(
         f"{folder} has no model.safetensors, pytorch_model.bin or index of shards. "
         "Name the weights file itself."

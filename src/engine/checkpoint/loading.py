@@ -13,7 +13,7 @@ from muster.engine.lazy.deferred import values_of, watching
 from muster.engine.parts.module_state import set_attributes
 from muster.errors import InputError
 
-from . import foreign
+from . import adapters, foreign
 from .weights import Weights
 
 log = logging.getLogger(__name__)
@@ -44,6 +44,9 @@ def _load(
     strict: bool,
     say: Callable[[str], object],
 ) -> None:
+    if weights.adapter and adapters.peft_model_in(model)[1] is None:
+        adapters.merge(model, weights.source)
+        return
     state = weights.entries.get("", {})
     modules = dict(model.named_modules())
     for name in weights.resized:  # torch loads a buffer only into one of the same shape.
@@ -53,10 +56,12 @@ def _load(
             modules[owner].register_buffer(attribute, torch.empty(like.shape, dtype=like.dtype))
     own = model.state_dict(keep_vars=True)
     is_plain = weights.entries.keys() == {""} and state.keys() <= own.keys()
+    renamed = None
     if entry is not None or not is_plain:
         shapes = {name: getattr(value, "shape", None) for name, value in own.items()}
         entries = foreign.translate(weights.entries, model)
-        state, choice = foreign.choose(entries, shapes, weights.source, entry)
+        renamed = adapters.fit_around_adapters(entries, model, weights.source, weights.adapter)
+        state, choice = foreign.choose(renamed or entries, shapes, weights.source, entry)
         if choice:
             say(choice)
     state = {name: _to_load(value, own.get(name)) for name, value in state.items()}
@@ -65,6 +70,9 @@ def _load(
     missing, unused = _load_what_fits(model, state, weights.source)
     if weights.lacks_extra_state:
         missing = [name for name in missing if not name.endswith("_extra_state")]
+    if renamed:  # The file is of the base alone, or of the adapter alone.
+        missing = [name for name in missing if (".lora_" in name) == bool(weights.adapter)]
+        strict |= bool(weights.adapter and unused)
     if missing or unused:
         misfit = (
             f"{weights.source} does not fit the model: it lacks {len(missing)} tensors "

@@ -148,7 +148,7 @@ class ModelState:
                 buffers[f"model/{name}"] = BUFFER_ADVICE
         return paths | buffers if self.guards.finite else paths
 
-    def save_final(self, run: RunFolder, task_state: dict[str, Any]) -> None:
+    def save_final(self, run: RunFolder, task_state: dict[str, Any], origin: Any) -> None:
         """Writes the final weights. Every rank must call it, after the last checkpoint."""
         state = self.model.state_dict(keep_vars=True)
         unchanged = self._unchanged_ids()
@@ -163,6 +163,7 @@ class ModelState:
             run.weights,
             state,
             task=task_state,
+            origin=origin,
             parameters=self._left_out_of(state),
             attributes=self.attributes.changes(),
             resized=self._resized_in(state),

@@ -66,7 +66,9 @@ def save_weights(path: Path, state: Mapping[str, Any], **further: Any) -> None:
     values = _own_values(files)
     if rank < len(files):
         with replacing(paths[rank]) as draft:
-            write_tensors(draft, files[rank], {"format": "pt"} if in_parts else metadata, values)
+            write_tensors(
+                draft, files[rank], {"format": "pt"} | ({} if in_parts else metadata), values
+            )
     else:
         list(values)  # It has none, but the others need its rows.
     dist.barrier()

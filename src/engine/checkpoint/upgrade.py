@@ -35,6 +35,7 @@ TOP: dict[str, Any] = {
     "resized": [],
     "more_optimizers": [],
     "schedulers": [],
+    "origin": None,
 }
 
 

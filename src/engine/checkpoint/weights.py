@@ -19,7 +19,7 @@ from muster.errors import InputError
 from muster.runs.files import RunError, read_json
 from muster.runs.folder import RunFolder
 
-from . import foreign
+from . import adapters, foreign
 from .broadcasting import broadcast_deferred
 from .reading import Checkpoint, published
 from .saving import frozen_source, stored_form
@@ -36,10 +36,12 @@ class Weights:
     version: str  # changes when the file does
     entries: dict[str, dict[str, Any]]  # state dicts by their place in the file; ours is at ""
     task: dict[str, Any] | None = None  # the task's own state
+    origin: dict[str, Any] | None = None  # of the task's frozen models
     parameters: dict[str, Any] = field(default_factory=dict)  # to set after the state dict
     attributes: dict[str, Any] = field(default_factory=dict)  # that the state dict lacks
     resized: list[str] = field(default_factory=list)  # buffers that training made or resized
     frozen: dict[str, str | None] = field(default_factory=dict)  # stored once; its fingerprint
+    adapter: dict[str, Any] | None = None  # its config, if the file is a peft adapter
     lacks_extra_state: bool = False  # see upgrade.py
     device: torch.device = CPU  # on which the model will run
 
@@ -107,11 +109,11 @@ def _open(path: Path, checkpoint: Checkpoint | None) -> Weights:
         return weights
     is_run = (path / "result.json").exists()
     if path.is_dir() and (is_run or not foreign.holds_weights(path)):
+        foreign.refuse_distributed_checkpoint(path)
         path = _final_weights(RunFolder(path))
-    elif (path / "model.safetensors").exists():
-        path = path / "model.safetensors"
-    elif stored_form(path / "model.safetensors").exists():
-        path = stored_form(path / "model.safetensors")
+    elif path.is_dir():
+        files = foreign.weights_in(path)
+        path = files[0] if len(files) == 1 else path
     elif not path.exists():  # A run's model.safetensors may have an index in its place.
         path = stored_form(path)
     if not path.exists():
@@ -138,7 +140,10 @@ def _read_file(path: Path) -> Weights:
             place: {name: _deferred(value) for name, value in state.items()}
             for place, state in found.items()
         }
-        return Weights(str(path), _version(path), entries, **first_final_weights(header))
+        adapter = adapters.read_config(path) if path.name in adapters.FILES else None
+        return Weights(
+            str(path), _version(path), entries, adapter=adapter, **first_final_weights(header)
+        )
     rest = base64.b64decode(header["muster.state"])
     more = beside(path.with_name(path.name.removesuffix(".index.json")))
     if not rest and not more.exists():
@@ -175,7 +180,7 @@ def _version(file: Path) -> str:
 def _open_checkpoint(checkpoint: Checkpoint) -> Weights:
     """The weights from which training goes on, with those that the run stored only once."""
     parts = "model", "frozen", "fingerprints", "parameters", "attributes", "resized", "loop"
-    saved = checkpoint.read(*parts, defer_weights=True)
+    saved = checkpoint.read(*parts, "origin", defer_weights=True)
     frozen = {name: saved["fingerprints"].get(name) for name in saved["frozen"]}
     state = saved["model"] | _open_frozen(checkpoint, list(frozen))
     return Weights(
@@ -183,6 +188,7 @@ def _open_checkpoint(checkpoint: Checkpoint) -> Weights:
         version=_version(checkpoint.path / "manifest.json"),
         entries={"": state},
         task=saved["loop"]["task"],
+        origin=saved["origin"],
         parameters=saved["parameters"],
         attributes=saved["attributes"],
         resized=saved["resized"],

@@ -42,7 +42,7 @@ class PassGuard(Observer):
     def around_passes(self, batch: Batch, step: Step) -> Iterator[None]:
         strategy = self.strategy
         is_short = self.sizes_vary or batch.size < strategy.cfg.batch_size
-        leaves_idle = is_short and not strategy.split(batch.size, strategy.world_size - 1)
+        leaves_idle = is_short and not strategy.by_rank(batch.size, batch.lengths)[-1]
         with ExitStack() as contexts:
             if leaves_idle:
                 contexts.enter_context(self.catching_up(idle=not batch.micro_batches))

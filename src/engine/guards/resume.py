@@ -135,7 +135,8 @@ class ResumeGuard(Observer):
 def _layout(settings: TrainSettings, device: torch.device) -> dict[str, Any]:
     """What decides a step's random numbers, and which samples share a forward pass."""
     cfg = settings.train
-    return {
+    tokens = {"micro_batch_tokens": cfg.micro_batch_tokens} if cfg.micro_batch_tokens else {}
+    return tokens | {
         "ranks": None if cfg.exact else dist.get_world_size(),
         "strategy": cfg.strategy,
         "micro_batch_size": cfg.micro_batch_size,

@@ -17,8 +17,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from muster.engine.batches import Batch, MicroBatch
+from muster.engine.batches import Batch, MicroBatch, Rows
 from muster.engine.parallel import Output, Strategy
+from muster.engine.reading.transfer import to_device
 from muster.engine.strategies.features import Features, RowGatherer
 from muster.engine.task import Phase, Task, defines
 from muster.errors import InputError
@@ -76,6 +77,11 @@ class GlobalLoss(Loss):
         strategy.visit(first_round, batch)
         real = [_public(own[id(part)]) for part in micro_batches if not part.filler]
         step.features = self.all_gather(real)
+        if batch.lengths:  # The ranks' rows are not in the batch's order.
+            by_rank = strategy.by_rank(batch.size, batch.lengths)
+            order = [row for own in by_rank for part in own for row in part]
+            back = _indices(sorted(range(batch.size), key=order.__getitem__), strategy.device)
+            step.features = {name: value[back] for name, value in step.features.items()}
         with_gradient = self.all_gather.with_gradient
         # Their gradient is a sum over all micro-batches, which bf16 would round too much.
         leaves = {name: widened(step.features[name]).requires_grad_() for name in with_gradient}
@@ -83,8 +89,7 @@ class GlobalLoss(Loss):
         def second_round(micro_batch: MicroBatch) -> Output:
             features = own[id(micro_batch)] | step.features
             features |= {name: leaf.to(features[name].dtype) for name, leaf in leaves.items()}
-            rows = micro_batch.rows
-            indices = torch.arange(rows.start, rows.stop, device=strategy.device)
+            indices = _indices(micro_batch.rows, strategy.device)
             return self.forward(step, micro_batch, features, indices)
 
         has_private_gradient = any(v.requires_grad for one in own.values() for v in one.values())
@@ -123,6 +128,10 @@ class GlobalLoss(Loss):
         return features
 
 
+def _indices(rows: Rows, device: torch.device) -> Tensor:
+    return to_device(torch.tensor(rows), device)
+
+
 def _public(features: Features) -> Features:
     return {name: value for name, value in features.items() if not name.startswith("_")}
 
@@ -142,7 +151,7 @@ def _with_gradients(
         if gradient is None or not value.requires_grad:
             continue
         if name in leaves:
-            gradient = gradient[micro_batch.rows.start : micro_batch.rows.stop].to(value.dtype)
+            gradient = gradient[_indices(micro_batch.rows, gradient.device)].to(value.dtype)
         tensors.append(value)
         gradients.append(torch.zeros_like(gradient) if micro_batch.filler else gradient)
     return Output(tensors, gradients)

@@ -1,5 +1,6 @@
 """Forward passes through a task's loss, one micro-batch at a time."""
 
+import math
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
@@ -34,7 +35,8 @@ class Loss:
         self.seed = seed
         self.alone = alone
         self.shares_batch = not alone  # whether later forward passes need the batch unchanged
-        self.terms: list[str] | None = None  # the names of further sums; None before any pass
+        # The further sums' names, each with whether it has its own count. None before any pass.
+        self.terms: dict[str, bool] | None = None
         self.counts: bool | None = None
 
     def __call__(self, batch: Batch, step: Step) -> None:
@@ -60,8 +62,17 @@ class Loss:
         if step.audited or self.is_first_run(step):
             samples = len(micro_batch.rows)
             require_sum(total, returned[1], samples, is_whole_batch=samples == step.samples)
-        sums = [count, total, *(terms[name] for name in sorted(terms))]
-        return Output([self.scale(total)], sums=sums)
+        return Output([self.scale(total)], sums=[count, total, *terms])
+
+    def named_terms(self, sums: list[float]) -> dict[str, float]:
+        """The terms by name, from a step's divided sums."""
+        values = iter(sums[2:])
+        terms = {}
+        for name, has_count in (self.terms or {}).items():
+            terms[name] = next(values)
+            if has_count:  # Both were divided by the loss's count, which cancels.
+                terms[name] /= next(values) or math.nan
+        return terms
 
     def call(
         self,
@@ -73,7 +84,7 @@ class Loss:
     ) -> Any:
         """Calls `function(model, batch, *more)`, seeded by the batch's place in the step."""
         device = self.strategy.device
-        seed_all(self.seed, seed_name, step.number - 1, micro_batch.rows.start, device=device)
+        seed_all(self.seed, seed_name, step.number - 1, micro_batch.rows[0], device=device)
         batch = to_device(micro_batch.data, device, copy=self.shares_batch)
         cfg = self.strategy.cfg
         # A compiled graph would hide a mean. Exact mode's bits are those of the compiled one.
@@ -82,20 +93,24 @@ class Loss:
         with stance, autocast(cfg.precision, device):
             return self.strategy.call(function, batch, *more)
 
-    def checked(self, returned: Any) -> tuple[Tensor, Any, dict[str, Any]]:
-        """The summed loss, its count and its further terms."""
+    def checked(self, returned: Any) -> tuple[Tensor, Any, list[Any]]:
+        """The summed loss, its count, and its further sums and their counts."""
         if not isinstance(returned, tuple) or len(returned) not in (2, 3):
             raise InputError("The task's loss() must return (the summed loss, its count).")
         total, count, terms = returned if len(returned) == 3 else (*returned, {})
         if not isinstance(total, Tensor) or total.numel() != 1:
             raise InputError("The task's loss() must sum its loss into a tensor of one number.")
+        names = {name: isinstance(terms[name], tuple | list) for name in sorted(terms)}
+        sums = [one for name in names for one in (terms[name] if names[name] else [terms[name]])]
+        if len(sums) != len(names) + sum(names.values()) or any(one is None for one in sums):
+            raise InputError("Each term of the task's loss() must be a sum, or (a sum, its count).")
         if self.terms is None:
-            self.terms = sorted(terms)
+            self.terms = names
             self.counts = count is not None
-        if self.terms != sorted(terms) or len(terms) > MOST_TERMS:
+        if self.terms != names or len(names) > MOST_TERMS:
             raise InputError(
-                f"The task's loss() named the terms {self.terms}, and now {sorted(terms)}. "
-                f"Name the same ones each time, and at most {MOST_TERMS}."
+                f"The task's loss() named the terms {list(self.terms)}, and now {list(names)}. "
+                f"Name the same ones each time, with a count or without, and at most {MOST_TERMS}."
             )
         if self.counts != (count is not None):
             raise InputError("The task's loss() must give a count each time, or None each time.")
@@ -104,4 +119,4 @@ class Loss:
                 "The count that the task's loss() returns has a gradient, which would be lost. "
                 "Detach it, or divide by it yourself and return None for the count."
             )
-        return total, 0 if count is None else count, terms
+        return total, 0 if count is None else count, sums

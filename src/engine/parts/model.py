@@ -13,7 +13,7 @@ from torch.nn.parameter import is_lazy
 from torch.utils.checkpoint import checkpoint
 
 from muster import dist
-from muster.engine.lazy.building import construct
+from muster.engine.lazy.building import construct, materialize
 from muster.engine.lazy.deferred import read, source_of
 from muster.engine.task import Task
 from muster.errors import InputError
@@ -59,6 +59,19 @@ def _broadcast_from_main(tensors: dict[str, Tensor], device: torch.device) -> No
             td.broadcast(received.view(-1).view(torch.uint8), 0)
         if not received.to(tensor.device).equal(tensor):  # An expanded one cannot be written.
             tensor.copy_(received)
+
+
+def place_to_run(
+    model: nn.Module, blocks: Callable[[nn.Module], list[nn.Module]], layout: Layout, precision: str
+) -> None:
+    """Puts a model that does not train on the device, or in shards. Every rank must call it."""
+    if layout.is_sharded:
+        from muster.engine.strategies.gathering import Gatherer  # It is slow to import.
+
+        Gatherer.shard(model, blocks(model), layout.device, precision)
+    else:
+        materialize(model)
+        model.to(layout.device)
 
 
 def _frozen_norms(model: nn.Module) -> set[str]:

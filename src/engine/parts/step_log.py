@@ -91,9 +91,9 @@ class StepLog(Observer):
         terms = {}
         for phase, sums in step.sums.items():
             loss = self.losses[phase]
-            values = sums.tolist()[1:]
-            columns[loss.phase.name] = values[0]
-            terms[loss] = dict(zip(loss.terms or [], values[1:], strict=False))
+            values = sums.tolist()
+            columns[loss.phase.name] = values[1]
+            terms[loss] = loss.named_terms(values)
         if step.lr is not None:
             columns["lr"] = float(step.lr)
         for phase, norm in step.grad_norms.items():

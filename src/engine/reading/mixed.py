@@ -59,6 +59,7 @@ class Mixed(Indexed):
             data = mixture.parts[name]
             keyed = len(data) > LONGEST_TABLE
             self.sources[name] = Source(data, self.listeners, per_step, seed, keyed, name)
+            self.sources[name].first = mixture.firsts[name]
         share_windows(list(self.sources.values()))
         # After this step, each part had given so many samples. Only a fork moves it.
         self.origin = 0, dict.fromkeys(self.sources, 0)

@@ -37,6 +37,7 @@ class Source:
         self.batch_size = batch_size
         self.seed = seed
         self.name = name
+        self.first = 0  # the index of its first sample in the training set
         self.keyed = keyed
         self.chunks = chunks_of(data)
         self.orders: dict[int, Order] = {}  # of one epoch at a time

@@ -32,6 +32,11 @@ class Streamed(Batches):
                 "A stream's batches depend on the number of ranks. Set train.exact=false, and "
                 "under FSDP make train.batch_size a multiple of the number of ranks."
             )
+        if cfg.micro_batch_tokens:
+            raise InputError(
+                "A stream has no lengths before it is read. Set train.micro_batch_tokens=null, or "
+                "give a dataset with __len__ and __getitem__, such as Records."
+            )
         if not data.shards:
             raise InputError("The training set has no shards. Check the data.* keys.")
         self.shards = data
@@ -39,7 +44,7 @@ class Streamed(Batches):
         self.epoch = 0  # rank 0's pass, in the step that was loaded last
         self.position: Position = self.reader.position  # after the last step that was taken
         self.steps_read = 0
-        self.parts = split(cfg.batch_size)
+        self.parts = split(cfg.batch_size, ())
         self.needs_fillers = cfg.strategy == "fsdp"
         self.spare: list[Any] = []  # for a filler, where a whole micro-batch is unreadable
 
@@ -95,7 +100,7 @@ class Streamed(Batches):
         """Closes the gaps that these rows leave. No rank can take over another's records."""
         micro_batches = []
         for part in batch.micro_batches:
-            start = part.rows.start - sum(row < part.rows.start for row in rows)
+            start = part.rows[0] - sum(row < part.rows[0] for row in rows)
             micro_batches.append(part._replace(rows=range(start, start + len(part.rows))))
         return batch._replace(
             size=self.cfg.batch_size - len(rows), micro_batches=micro_batches, unreadable={}

@@ -5,6 +5,8 @@ from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from muster.engine.config import EvalConfig
 from muster.engine.guards.digests import digest
 from muster.engine.parts.seeds import generator_states, seed_all
@@ -12,6 +14,8 @@ from muster.engine.task import Shards, Task
 
 from .samples import read_samples
 from .streams import as_shards, length_of, read_shard
+
+SORTED_BATCHES = 64
 
 
 class EvalBatch(NamedTuple):
@@ -24,7 +28,15 @@ class EvalBatch(NamedTuple):
 class Units:
     """The units are batches, or a stream's shards."""
 
-    def __init__(self, task: Task, data: Any, cfg: EvalConfig, seed: int, digests: bool) -> None:
+    def __init__(
+        self,
+        task: Task,
+        data: Any,
+        cfg: EvalConfig,
+        seed: int,
+        digests: bool,
+        lengths: np.ndarray | None,
+    ) -> None:
         self.task = task
         self.data = data
         self.cfg = cfg
@@ -32,6 +44,7 @@ class Units:
         self.digests = digests
         self.shards = as_shards(data)
         self.length = length_of(data)  # in samples, or for a stream in shards
+        self.order: np.ndarray | None = None  # in which the samples are batched, if by length
         self.workers = 0 if self.shards else cfg.workers
         if self.shards:
             self.name = "shard"
@@ -40,21 +53,26 @@ class Units:
             self.name = "batch"
             self.length = min(self.length, cfg.limit or self.length)
             self.count = math.ceil(self.length / cfg.batch_size)
+            if lengths is not None:
+                # Only neighbours are sorted together, since files are slow to read at random.
+                groups = np.arange(self.length) // (SORTED_BATCHES * cfg.batch_size)
+                self.order = np.lexsort((-lengths[: self.length].astype(float), groups))
+
+    def in_order(self, predictions: list[Any]) -> list[Any]:
+        """From the order of the units to that of the dataset."""
+        if self.order is None:
+            return predictions
+        return [predictions[place] for place in np.argsort(self.order)]
 
     def fetch(self, unit: int) -> Iterable[EvalBatch]:
         """A shard is read only as its batches are asked for."""
         if self.shards:
             return self.batches_of(self.shards, unit)
         start = unit * self.cfg.batch_size
-        indices = range(start, min(start + self.cfg.batch_size, self.length))
+        indices: Any = range(start, min(start + self.cfg.batch_size, self.length))
+        if self.order is not None:
+            indices = self.order[indices].tolist()
         return [self.collate(read_samples(self.data, indices, self.seed, "eval"))]
-
-    def count_samples(self) -> int:
-        """A stream is read for that."""
-        if not self.shards:
-            return self.length
-        shards = (read_shard(self.shards, unit, self.seed, "eval") for unit in range(self.count))
-        return sum(1 for _ in islice(chain.from_iterable(shards), self.cfg.limit))
 
     def digest_of(self, unit: int) -> str:
         """Reads the unit, only to say what is in it."""
@@ -75,3 +93,11 @@ class Units:
         data = self.task.collate(samples)
         is_random = generator_states() != before
         return EvalBatch(len(samples), data, digest(data) if self.digests else "", is_random)
+
+
+def count_samples(data: Any, seed: int, limit: int | None) -> int:
+    """Of an evaluation set. A stream is read for that."""
+    if not (stream := as_shards(data)):
+        return len(range(len(data))[:limit])
+    shards = (read_shard(stream, shard, seed, "eval") for shard in range(len(stream.shards)))
+    return sum(1 for _ in islice(chain.from_iterable(shards), limit))

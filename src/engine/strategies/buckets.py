@@ -9,7 +9,7 @@ from muster import dist
 from muster.engine.parts import private
 
 MOST_TERMS = 30
-SUMS = 2 + MOST_TERMS  # the count, the loss, and the task's named terms
+SUMS = 2 + 2 * MOST_TERMS  # the count, the loss, and the task's terms with their own counts
 BUCKET_BYTES = 25 << 20
 ALIGNMENT = 32  # elements; vectorised kernels want each gradient to start on a boundary
 

@@ -15,10 +15,11 @@ import torch.distributed as td
 from torch import Tensor, nn
 
 from muster import dist
-from muster.engine.batches import Batch, MicroBatch, split_evenly, split_to_fit
+from muster.engine.batches import Batch, MicroBatch, Rows, split_evenly, split_to_fit
 from muster.engine.parallel import DataParallel, Forward
 from muster.engine.parts import private
 from muster.engine.parts.module_state import Snapshot
+from muster.engine.reading.lengths import Lengths, balanced_lanes
 from muster.errors import InputError
 
 from .buckets import Buckets
@@ -61,15 +62,17 @@ class Exact(DataParallel):
         super().prepare()
         self.stacks: dict[Buckets, list[Buckets]] = {}  # partial sums, up to the tree's height
         self.inboxes: dict[tuple[int, torch.dtype], Tensor] = {}  # Fresh memory is slow to touch.
-        lanes = len(self.lanes(self.cfg.batch_size))
+        lanes = len(self.lanes(self.cfg.batch_size, ()))
         if self.rank == 0 and lanes < self.world_size:
             log.warning(
                 f"Only {lanes} of {self.world_size} ranks have work. For more, start a new run "
                 "with a larger train.exact_lanes or a smaller train.micro_batch_size."
             )
 
-    def lanes(self, size: int) -> list[list[range]]:
-        """The micro-batches of each lane, for a batch of `size`."""
+    def lanes(self, size: int, lengths: Lengths) -> Sequence[Sequence[Rows]]:
+        if lengths:
+            count = max(min(self.cfg.exact_lanes, size // self.limits.fewest), 1)
+            return balanced_lanes(lengths, count, self.limits, by_halves=True)
         if self.cfg.micro_batch_size:
             parts = split_to_fit(range(size), self.cfg.micro_batch_size)
         else:  # BatchNorm fails on one sample.
@@ -77,22 +80,15 @@ class Exact(DataParallel):
         lanes = split_evenly(range(len(parts)), min(len(parts), self.cfg.exact_lanes))
         return [parts[lane.start : lane.stop] for lane in lanes]
 
-    def own_lanes(self, size: int, rank: int) -> list[list[range]]:
-        lanes = self.lanes(size)
-        owned = split_evenly(range(len(lanes)), self.world_size)[rank]
-        return lanes[owned.start : owned.stop]
-
-    def split(self, size: int, rank: int | None = None) -> list[range]:
-        lanes = self.own_lanes(size, self.rank if rank is None else rank)
-        return [part for lane in lanes for part in lane]
-
-    def refusal_of_collectives(self, size: int) -> Exception | None:
+    def refusal_of_collectives(self, batch: Batch) -> Exception | None:
         return InputError(COLLECTIVE_IN_LOSS) if self.world_size > 1 else None
 
     def each_lane(self, batch: Batch) -> Iterator[list[MicroBatch]]:
         """This rank's lanes. Each starts from the same module state, and the first's is kept."""
         remaining = iter(batch.micro_batches)
-        lanes = self.own_lanes(batch.size, self.rank)
+        lanes = self.lanes(batch.size, batch.lengths)
+        owned = split_evenly(range(len(lanes)), self.world_size)[self.rank]
+        lanes = lanes[owned.start : owned.stop]
         before = Snapshot(self.model) if len(lanes) > 1 else None
         kept = None
         outcomes = []
@@ -128,7 +124,7 @@ class Exact(DataParallel):
             stacks.append([Buckets(features, self.device)])
             for feature in features:
                 self.notice_gradients(feature)
-        root = range(len(self.lanes(batch.size)))
+        root = range(len(self.lanes(batch.size, batch.lengths)))
         nodes = [subtrees(root, owned) for owned in split_evenly(root, self.world_size)]
 
         lanes = self.each_lane(batch)

@@ -15,13 +15,15 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
 from muster import dist
-from muster.engine.batches import Batch
+from muster.engine.batches import Batch, Rows
 from muster.engine.lazy.deferred import Deferred, own_rows, read, realize, tags
 from muster.engine.parallel import Forward, Strategy, add_sums, divisor
 from muster.engine.parts import private
 from muster.engine.parts.module_state import Attributes, extra_states, set_attributes
+from muster.engine.reading.lengths import Lengths
 from muster.errors import InputError
 
+from . import exchange
 from .buckets import SUMS
 from .gathering import Gatherer
 from .shards import Places, has_rows, independent, patch_dtensor, places_of, replace
@@ -83,13 +85,11 @@ class FullySharded(Strategy):
         # Casting the inputs would round a batch's labels.
         return MixedPrecisionPolicy(torch.bfloat16, torch.float32, cast_forward_inputs=False)
 
-    def split(self, size: int, rank: int | None = None) -> list[range]:
+    def deal(self, size: int, lengths: Lengths) -> list[list[Rows]]:
         """Every forward pass is a collective, so each rank makes as many as the busiest."""
-        own = super().split(size, rank)
-        return own + [range(0)] * (len(super().split(size, 0)) - len(own))
-
-    def is_ragged(self, size: int) -> bool:
-        return False  # Fillers even the passes out.
+        by_rank = super().deal(size, lengths)
+        most = max(map(len, by_rank))
+        return [own + [range(0)] * (most - len(own)) for own in by_rank]
 
     def begin(self, parameters: list[nn.Parameter]) -> None:
         self.own_parameters = parameters
@@ -165,7 +165,7 @@ class FullySharded(Strategy):
             ) from error
 
     @contextmanager
-    def model_to_evaluate(self, in_shards: bool) -> Iterator[tuple[nn.Module, Gatherer | None]]:
+    def model_to_evaluate(self, in_shards: bool) -> Iterator[nn.Module]:
         """A copy without FSDP, since ranks make unequal passes. Every rank must enter it.
 
         It is whole, or else a `Gatherer` fills it block by block.
@@ -173,9 +173,10 @@ class FullySharded(Strategy):
         model = self.empty_copy()
         shards = dict(self.model.named_parameters())
         places = places_of(model)
-        gatherer = Gatherer(model, shards, self.blocks(model) if in_shards else [])
-        yield model, gatherer if in_shards else None
-        gatherer.finish()
+        blocks = self.blocks(model) if in_shards else []
+        Gatherer(model, shards, blocks, self.eval_precision)
+        yield model
+        exchange.finish()
         # The copy may be in a reference cycle, as with activation checkpointing, and live on.
         for name, empty in self.outline.named_parameters():
             replace(places[name], empty)

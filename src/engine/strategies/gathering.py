@@ -1,9 +1,4 @@
-"""Evaluates a model in shards, although the ranks make different forward passes.
-
-FSDP needs all ranks to call the same blocks in the same order, which uneven batches and `generate`
-do not. Here a rank asks for the block that it needs, and all ranks send their rows of it, also
-those that need another or have finished. So no sample is repeated or made up to keep them in step.
-"""
+"""Runs a model that is in shards and does not train, by gathering each block when it is needed."""
 
 from functools import partial
 from typing import Any
@@ -14,59 +9,56 @@ from torch import Tensor, nn
 from muster import dist
 from muster.engine.lazy.deferred import Source, cut, defer, realize, source_of, tags
 from muster.engine.parts import private
+from muster.engine.parts.precision import DTYPES
 
+from .exchange import Request
 from .shards import gathered, has_rows, has_rows_of, independent, places_of, replace, shard_of
-
-NOTHING = -1
-# The error shows this name if other ranks make another call, as when score() runs the model.
-CALL = "running the model in shards (outside predict and after_evaluation, set eval.strategy=ddp)"
 
 
 class Gatherer:
     """Fills `model` from `shards`, which has a tensor for each name of a parameter.
 
     A block has real parameters only while it runs, and otherwise deferred ones. So code that reads
-    a weight from outside its block gets the right values too. Every rank must make one, and must
-    call `finish` between any use of the model and any other collective.
+    a weight from outside its block gets the right values too. Every rank must make one.
     """
 
-    def __init__(self, model: nn.Module, shards: dict[str, Any], blocks: list[nn.Module]) -> None:
+    def __init__(
+        self, model: nn.Module, shards: dict[str, Any], blocks: list[nn.Module], precision: str
+    ) -> None:
         self.shards = shards
         self.places = places_of(model)
-        self.requests: list[list[str]] = []  # what a rank may ask for: a block, or one parameter
-        self.served = NOTHING
+        self.rounding = DTYPES.get(precision)  # in which a block's matrices are sent
         self.sources: dict[str, Source] = {}
 
         names = {parameter: name for name, parameter in model.named_parameters()}
+        in_blocks: list[str] = []
         for module in independent(blocks, model):
             own = {p: names.pop(p) for p in module.parameters() if p in names and has_rows(p)}
             block = Block(self, list(own.values()))
+            in_blocks += own.values()
             for inner in module.modules():  # A model may call a block's parts, and not the block.
                 if own.keys() & set(inner.parameters()):
                     block.watch(inner)
-        for name in [name for request in self.requests for name in request]:
-            self.sources[name] = partial(self.read, self.add_request([name]))
+        for name in in_blocks:
             shard = shards[name]
+            self.sources[name] = partial(_read, Request(partial(gathered, [shard])))
             self.put(name, defer(self.sources[name], shard.shape, shard.dtype, shard.device))
         with dist.waiting("the all-gather of the model"):
             for name in names.values():  # What lies outside the blocks stays gathered.
-                self.put(name, gathered(shards[name]))
+                self.put(name, gathered([shards[name]])[0])
 
     @classmethod
-    def of(cls, model: nn.Module, blocks: list[nn.Module], device: torch.device) -> "Gatherer":
-        """Shards a model that is only to be evaluated. Every rank must call it."""
+    def shard(
+        cls, model: nn.Module, blocks: list[nn.Module], device: torch.device, precision: str
+    ) -> None:
+        """Shards a model that is whole or deferred. Every rank must call it."""
         shards = {name: shard_of(p, device) for name, p in model.named_parameters()}
-        gatherer = cls(model, shards, blocks)
+        cls(model, shards, blocks, precision)
         for module in model.modules():
             for name, buffer in private.own_buffers(module).items():
                 if buffer is not None:
                     realize(buffer)
                     private.own_buffers(module)[name] = buffer.to(device)
-        return gatherer
-
-    def add_request(self, names: list[str]) -> int:
-        self.requests.append(names)
-        return len(self.requests) - 1
 
     def parameter(self, name: str) -> Any:
         return getattr(*self.places[name][0])
@@ -76,32 +68,9 @@ class Gatherer:
         vars(parameter).update(tags(self.parameter(name)))
         replace(self.places[name], parameter)
 
-    def read(self, request: int, rows: range | None) -> Tensor:
-        return cut(self.fetch(request)[0], rows)
 
-    def fetch(self, request: int) -> list[Tensor]:
-        """Serves the other ranks until this rank's turn comes. Returns the whole tensors."""
-        while (due := self.agree(request)) != NOTHING:
-            with dist.waiting("the all-gather of a block"):
-                if due == request:
-                    return [gathered(self.shards[name]) for name in self.requests[due]]
-                for name in self.requests[due]:
-                    gathered(self.shards[name])
-        return []
-
-    def finish(self) -> None:
-        """Serves the other ranks until none needs more. Every rank must call it."""
-        self.fetch(NOTHING)
-
-    def agree(self, request: int) -> int:
-        """The request to serve next. They are taken in a circle, so that ranks fall into step."""
-        rank, world_size = dist.get_dist_info()
-        own = [request if other == rank else 0 for other in range(world_size)]
-        everyone = dist.all_reduce_numbers(CALL, numbers=own)
-        wanted = {int(number) for number in everyone} - {NOTHING}
-        ahead = [number for number in wanted if number > self.served]
-        self.served = min(ahead or wanted, default=NOTHING)
-        return self.served
+def _read(request: Request, rows: range | None) -> Tensor:
+    return cut(request.fetch()[0], rows)
 
 
 class Block:
@@ -110,7 +79,8 @@ class Block:
     def __init__(self, gatherer: Gatherer, names: list[str]) -> None:
         self.gatherer = gatherer
         self.names = names
-        self.request = gatherer.add_request(names)
+        shards = [gatherer.shards[name] for name in names]
+        self.request = Request(partial(gathered, shards, gatherer.rounding))
         self.depth = 0  # how many of its modules are running
         self.lent: list[tuple[str, Any, nn.Parameter]] = []  # each deferred one, and the real one
         self.is_checked = False
@@ -127,7 +97,7 @@ class Block:
         if self.depth > 1:
             return
         gatherer = self.gatherer
-        for name, values in zip(self.names, gatherer.fetch(self.request), strict=True):
+        for name, values in zip(self.names, self.request.fetch(), strict=True):
             deferred = gatherer.parameter(name)
             if source_of(deferred) is gatherer.sources[name]:
                 gatherer.put(name, values)
@@ -147,7 +117,7 @@ class Block:
             is_unchanged = gatherer.parameter(name) is real
             is_unchanged &= versions[number] == self.versions[number]
             if is_unchanged and not self.is_checked:  # A write through `.data` has no version.
-                is_unchanged = has_rows_of(real, gatherer.shards[name])
+                is_unchanged = has_rows_of(real, gatherer.shards[name], gatherer.rounding)
             if is_unchanged:
                 replace(gatherer.places[name], deferred)
         self.lent = []

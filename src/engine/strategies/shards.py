@@ -1,5 +1,6 @@
 """Parameters whose rows are divided among the ranks."""
 
+import math
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
@@ -11,11 +12,12 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Shard
 
 from muster import dist
-from muster.engine.checkpoint.streaming import as_bytes
 from muster.engine.lazy.deferred import own_rows, read
 from muster.engine.parts import private
 
 Places = list[tuple[nn.Module, str]]  # where a model has one parameter; several if it is tied
+
+ALIGNMENT = 16  # bytes of the widest type
 
 
 def has_rows(tensor: Tensor) -> bool:
@@ -35,25 +37,46 @@ def shard_of(tensor: Tensor, device: torch.device) -> Tensor:
 
 
 @torch.no_grad()
-def gathered(parameter: Tensor) -> Tensor:
-    """A whole copy. Every rank must call it."""
-    if not isinstance(parameter, DTensor):
-        return parameter.clone()
+def gathered(shards: list[Any], rounding: torch.dtype | None = None) -> list[Tensor]:
+    """Whole copies, from one all-gather. Every rank must call it.
+
+    `rounding` is the type of autocast, in which the matrices are then sent.
+    """
+    if not all(isinstance(shard, DTensor) for shard in shards):
+        return [shard.clone() for shard in shards]
     world_size = dist.get_world_size()
-    local = parameter.to_local()
-    whole = local.new_empty((world_size, -(-len(parameter) // world_size), *parameter.shape[1:]))
-    own = whole[dist.get_rank()]
-    own[: len(local)] = local
-    if whole.numel():
-        td.all_gather([as_bytes(rows) for rows in whole], as_bytes(own))
-    return whole.flatten(0, 1)[: len(parameter)].detach()
+    parts = [_rounded(shard.to_local(), rounding) for shard in shards]
+    shapes = [(-(-len(shard) // world_size), *shard.shape[1:]) for shard in shards]
+    sizes = [math.prod(shape) * part.itemsize for shape, part in zip(shapes, parts, strict=True)]
+    widths = [size + -size % ALIGNMENT for size in sizes]
+    received = parts[0].new_empty((world_size, sum(widths)), dtype=torch.uint8)
+    places = [
+        columns[:, :size].view(part.dtype).unflatten(1, shape)
+        for columns, size, part, shape in zip(
+            received.split(widths, 1), sizes, parts, shapes, strict=True
+        )
+    ]
+    rank = dist.get_rank()
+    for place, part in zip(places, parts, strict=True):
+        place[rank, : len(part)] = part
+    td.all_gather(list(received), received[rank])
+    return [
+        place.to(shard.dtype).contiguous().flatten(0, 1)[: len(shard)].detach()
+        for place, shard in zip(places, shards, strict=True)
+    ]
+
+
+def _rounded(part: Tensor, rounding: torch.dtype | None) -> Tensor:
+    is_matrix = part.ndim > 1 and part.dtype == torch.float32
+    return part.to(rounding) if rounding and is_matrix else part
 
 
 @torch.no_grad()
-def has_rows_of(copy: Tensor, shard: DTensor) -> bool:
+def has_rows_of(copy: Tensor, shard: DTensor, rounding: torch.dtype | None = None) -> bool:
     """Whether a gathered copy, which may be of a narrower type, still has this rank's rows."""
     rows = read(copy, own_rows(len(copy)))
-    return torch.allclose(rows, shard.to_local().to(copy.dtype), 0, 0, equal_nan=True)
+    own = _rounded(shard.to_local(), rounding).to(copy.dtype)
+    return torch.allclose(rows, own, 0, 0, equal_nan=True)
 
 
 def independent(blocks: list[nn.Module], model: nn.Module) -> list[nn.Module]:
