@@ -12,6 +12,7 @@ from harness import ROOT
 
 FILES = [
     "finetuning",
+    "chatting",
     "starting",
     "restarting",
     "saving",

@@ -16,6 +16,7 @@ import hydra_plugins.muster_launcher  # noqa: F401  Hydra misses it in an editab
 from muster.app import config as configs
 from muster.app.makers import Config, Maker, build_task
 from muster.app.mine import use_own_folders
+from muster.engine.checkpoint import quantized
 from muster.engine.checkpoint.loading import load_weights
 from muster.engine.checkpoint.weights import Weights, read_weights_here
 from muster.engine.lazy.building import construct, materialize
@@ -87,7 +88,9 @@ def build(config: Config, weights: Weights, in_shards: bool) -> tuple[Task, nn.M
     except (InputError, OSError) as error:
         log.info(f"Building the model without its data: {error}")
     seed_all(config["seed"], "model")
-    return task, construct(task, Maker("model", config["model"]), in_shards)
+    model = construct(task, Maker("model", config["model"]), in_shards)
+    quantized.prepare(model, in_shards=False)
+    return task, model
 
 
 @contextmanager

@@ -18,31 +18,42 @@ def collective_counter(group: Any) -> Callable[[], int]:
 
 
 @contextmanager
-def refusing_collectives(error: Exception) -> Iterator[None]:
-    """Makes this thread's collectives raise `error`, and send nothing."""
+def before_collectives(callback: Callable[[], None]) -> Iterator[None]:
+    """Inside, each of torch's collectives in this thread first calls `callback`, once or more."""
     module: Any = td.distributed_c10d
+    thread = threading.get_ident()
+
+    def announced(function: Callable[..., Any], *arguments: object) -> Any:
+        if threading.get_ident() == thread:
+            callback()
+        return function(*arguments)
+
     # Each of torch's collectives calls one of these before it sends.
     originals = {name: getattr(module, name) for name in ("_check_single_tensor", "BarrierOptions")}
     for name, original in originals.items():
-        setattr(module, name, partial(_unless_refused, original))
-    _refusal.error = error
+        setattr(module, name, partial(announced, original))
     try:
         yield
     finally:
-        _refusal.error = None
         for name, original in originals.items():
             setattr(module, name, original)
+
+
+@contextmanager
+def refusing_collectives(error: Exception) -> Iterator[None]:
+    """Makes this thread's collectives raise `error`, and send nothing."""
+    _refusal.error = error
+    try:
+        with before_collectives(raise_if_refused):
+            yield
+    finally:
+        _refusal.error = None
 
 
 def raise_if_refused() -> None:
     """Raises inside `refusing_collectives`."""
     if error := getattr(_refusal, "error", None):
         raise error
-
-
-def _unless_refused(function: Callable[..., Any], *arguments: object) -> Any:
-    raise_if_refused()
-    return function(*arguments)
 
 
 def abort_process_groups() -> None:

@@ -40,14 +40,17 @@ def causal_lm(
     """`lora` holds the arguments of peft's LoraConfig. Its adapters are fp32, whatever `dtype`."""
     if dtype not in ("float32", "bfloat16"):
         raise InputError(f"model.dtype is {dtype!r}. Use float32 or bfloat16.")
+    # With 8 bits, a sample's rounding would follow the others in its batch.
     if bits is not None and (bits != 4 or lora is None):
-        raise InputError("model.bits takes 4, and needs model.lora, since it freezes the weights.")
+        raise InputError("model.bits takes 4, and needs model.lora to have something to train.")
     peft: Any = None if lora is None else require("peft", "lora")  # before a long download
     options = {"dtype": getattr(torch, dtype)}
     if bits:
         require("bitsandbytes", "qlora")
         options["quantization_config"] = require("transformers", "hf").BitsAndBytesConfig(
-            load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=options["dtype"]
+            load_in_4bit=True,
+            bnb_4bit_quant_type="nf4",
+            bnb_4bit_compute_dtype=options["dtype"],
         )
     model = from_pretrained("AutoModelForCausalLM", name, **options)
     if lora is None:

@@ -122,12 +122,11 @@ def test_json_lines_read_alike_wherever_the_parts_meet(tmp_path, monkeypatch, te
         ("a.jsonl", b'1\n\n2\n{"n": ', ", line 4 is not valid JSON"),
         ("a.jsonl", b'1\n"\xe9"\n', ", line 2 is not UTF-8"),
         ("a.jsonl", "1\n2\n".encode("utf-16"), ", line 1 .*Save the file as UTF-8"),
-        ("a.jsonl.gz", gzip.compress(b"1\n"), " is compressed.*Unpack.*Shards"),
-        ("a.tar", gzip.compress(bytes(10240)), " is compressed.*Unpack.*Shards"),
+        ("a.tar", gzip.compress(bytes(10240)), " is compressed.*add the ending"),
         ("a.parquet", b"PAR1" + bytes(99), " is cut off or damaged in its footer"),
-        ("a.csv", b"n\n1\n", " is no .tar, .jsonl or .parquet file"),
+        ("a.xlsx", b"n\n1\n", " is no .tar, .jsonl, .json, .csv, .tsv or .parquet file"),
     ],
-    ids=["cut", "cp1252", "UTF-16", "gzip", "gzip in disguise", "cut Parquet", "CSV"],
+    ids=["cut", "cp1252", "UTF-16", "gzip in disguise", "cut Parquet", "Excel"],
 )
 def test_a_bad_file_is_named_with_the_place(tmp_path, name, content, words):
     (tmp_path / name).write_bytes(content)

@@ -105,6 +105,11 @@ def waiting(place: str, counted: bool = False) -> Iterator[None]:
         mark(waiting=outer)
 
 
+def wait_from_now(place: str) -> None:
+    """Like a counted `waiting` that lasts until the next such call, or until it is unmarked."""
+    mark(waiting=place, waits=status.waits + 1, call=place, calls=status.calls + 1)
+
+
 @contextmanager
 def long_work(what: str) -> Iterator[None]:
     """Declares work that no timeout cuts short. It says every few minutes that it still goes on."""

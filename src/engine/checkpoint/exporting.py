@@ -13,6 +13,7 @@ from muster.engine.lazy.building import pretrained_weights_deferred
 from muster.engine.lazy.deferred import Deferred, realize, values_of
 from muster.errors import InputError
 
+from .quantized import dequantized
 from .saving import write_index
 from .streaming import open_tensors, size_of, write_tensors
 from .tensorfile import is_storable
@@ -30,7 +31,7 @@ def save_model(model: Any, folder: Path) -> None:
     """For `from_pretrained`, with any adapter merged. Other models give their state dict."""
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         if is_a(model, "peft", "PeftModel"):
-            model = _merged(model, Path(scratch))
+            model = _merged(dequantized(model), Path(scratch))
         if is_a(model, "transformers.modeling_utils", "PreTrainedModel"):
             _save_pretrained(model, folder)
         elif hasattr(model, "save_pretrained"):  # as diffusers' models have

@@ -83,8 +83,8 @@ def refuse_distributed_checkpoint(folder: Path) -> None:
         raise InputError(
             f"{index.parent} is from torch.distributed.checkpoint, and reading it would run code. "
             "If you trust it, convert it, and name weights.pt: python -m "
-            f"torch.distributed.checkpoint.format_utils dcp_to_torch {shlex.quote(str(index.parent))} "
-            "weights.pt"
+            "torch.distributed.checkpoint.format_utils dcp_to_torch "
+            f"{shlex.quote(str(index.parent))} weights.pt"
         )
 
 

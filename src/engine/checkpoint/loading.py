@@ -13,7 +13,7 @@ from muster.engine.lazy.deferred import values_of, watching
 from muster.engine.parts.module_state import set_attributes
 from muster.errors import InputError
 
-from . import adapters, foreign
+from . import adapters, foreign, quantized
 from .weights import Weights
 
 log = logging.getLogger(__name__)
@@ -64,6 +64,7 @@ def _load(
         state, choice = foreign.choose(renamed or entries, shapes, weights.source, entry)
         if choice:
             say(choice)
+    state = quantized.load_scales(model, state)
     state = {name: _to_load(value, own.get(name)) for name, value in state.items()}
     state = _with_tied_names(state, own)
 

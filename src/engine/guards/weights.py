@@ -85,7 +85,7 @@ def _differs_by_rounding(value: Any, reference: Any) -> bool:
     return (value.detach().cpu() - reference).abs().max().item() <= tolerance
 
 
-def require_same_terms(terms: dict[str, list[str] | None]) -> None:
+def require_same_terms(terms: dict[str, dict[str, bool] | None]) -> None:
     """Raises unless all ranks' losses name the same terms. Every rank must call it.
 
     `terms` has each phase's names, or None on a rank that has had no sample yet.

@@ -175,7 +175,9 @@ def pretrained_weights_deferred() -> Iterator[None]:
 
     def deferring_open(filename: Any, *args: Any, **kwargs: Any) -> Any:
         file = real_open(filename, *args, **kwargs)
-        return _File(file, Path(filename)) if is_active else file
+        # transformers imports this only to quantize, which takes real tensors.
+        quantizes = "transformers.integrations.bitsandbytes" in sys.modules
+        return _File(file, Path(filename)) if is_active and not quantizes else file
 
     def install(opener: Any) -> None:  # transformers may be imported before, or in between.
         for name in ("safetensors", "transformers.modeling_utils"):

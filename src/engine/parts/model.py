@@ -13,6 +13,7 @@ from torch.nn.parameter import is_lazy
 from torch.utils.checkpoint import checkpoint
 
 from muster import dist
+from muster.engine.checkpoint import quantized
 from muster.engine.lazy.building import construct, materialize
 from muster.engine.lazy.deferred import read, source_of
 from muster.engine.task import Task
@@ -32,6 +33,7 @@ def build_model(task: Task, make: Callable[..., nn.Module], seed: int, layout: L
     """
     seed_all(seed, "model", device=layout.device)
     model = construct(task, make, layout.is_sharded)
+    quantized.prepare(model, layout.is_sharded)
     tensors = dict(model.named_parameters()) | dict(model.named_buffers())
     for name, tensor in tensors.items():
         if is_lazy(tensor):

@@ -4,7 +4,7 @@ import copy
 import dis
 import re
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, TypeVar
 
 import torch
@@ -15,6 +15,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
 from muster import dist
+from muster.dist.monitor import marks
 from muster.engine.batches import Batch, Rows
 from muster.engine.lazy.deferred import Deferred, own_rows, read, realize, tags
 from muster.engine.parallel import Forward, Strategy, add_sums, divisor
@@ -26,6 +27,7 @@ from muster.errors import InputError
 from . import exchange
 from .buckets import SUMS
 from .gathering import Gatherer
+from .order import BlockOrder
 from .shards import Places, has_rows, independent, patch_dtensor, places_of, replace
 from .units import USE_DDP, Unit
 
@@ -53,18 +55,18 @@ class FullySharded(Strategy):
         mesh = init_device_mesh(self.device.type, (self.world_size,))
         names = {module: name for name, module in self.model.named_modules()}
         self.used: set[Tensor] = set()  # what got a gradient on this rank
+        self.order = BlockOrder() if self.guards.passes else None
         self.units = []
         for module in [*independent(self.blocks(self.model), self.model), self.caller]:
             for parameter in [p for p in module.parameters() if p in places]:
                 self.read_own_rows(parameter, places.pop(parameter))
-            unit = Unit(module, names.get(module, "the model"), self.used, self.guards.passes)
+            unit = Unit(module, names.get(module, "the model"), self.used, self.order)
             policy = self.precision_of(unit)
             root = fully_shard(module, mesh=mesh, mp_policy=policy, ignored_params={*self.scalars})
             unit.watch()
             self.units.append(unit)
         # Else ranks whose samples use different parameters would send different sizes.
-        if hasattr(root, "set_reduce_scatter_unused_params"):  # Older versions of torch lack it.
-            root.set_reduce_scatter_unused_params(True)
+        root.set_reduce_scatter_unused_params(True)
         for name, parameter in self.model.named_parameters():  # Tags, as for weight decay
             vars(parameter).update(given_tags[name])
         self.attributes = Attributes(self.model, {})
@@ -101,7 +103,9 @@ class FullySharded(Strategy):
 
     def call(self, function: Callable[..., T], *arguments: Any) -> T:
         used = set(self.used)
-        returned = super().call(function, *arguments)
+        name = getattr(function, "__name__", "")
+        with self.order.forward_pass(name) if self.order else nullcontext():
+            returned = super().call(function, *arguments)
         self.used &= used  # A backward() inside the task's loss does not count.
         return returned
 
@@ -118,6 +122,7 @@ class FullySharded(Strategy):
     def finish(self) -> Tensor:
         for unit in self.units:  # A forward pass with no backward pass leaves some gathered.
             unit.module.reshard()
+        marks.mark(waiting="")
         self.watch.lap("compute")
         self.used.update(scalar for scalar in self.scalars if scalar.grad is not None)
         flags = [parameter in self.used for parameter in self.own_parameters]

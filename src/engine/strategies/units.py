@@ -6,11 +6,10 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from muster import dist
-from muster.dist import DistError
 from muster.engine.parts import private
 from muster.errors import InputError
 
+from .order import BlockOrder
 from .shards import has_rows, has_rows_of
 
 USE_DDP = "Or use train.strategy=ddp."
@@ -19,11 +18,12 @@ USE_DDP = "Or use train.strategy=ddp."
 class Unit:
     """Make it just before `fully_shard(module)`, and call `watch` just after."""
 
-    def __init__(self, module: Any, name: str, used: set[Tensor], guarded: bool) -> None:
+    def __init__(self, module: Any, name: str, used: set[Tensor], order: BlockOrder | None) -> None:
+        """Without an `order`, the guards are off."""
         self.module = module
         self.name = name
         self.used = used
-        self.guarded = guarded
+        self.order = order
         self.audited = False
         self.places = []  # of the parameters that no inner unit has taken
         types = set()
@@ -44,24 +44,14 @@ class Unit:
 
     def watch(self) -> None:
         self.shards = self.parameters()
-        if self.guarded:
-            self.module.register_forward_pre_hook(self.before_gathering, prepend=True)
+        self.module.register_forward_pre_hook(self.before_gathering, prepend=True)
         self.module.register_forward_pre_hook(self.before_forward)
         self.module.register_forward_hook(self.after_forward, prepend=True)
 
     @torch.compiler.disable
     def before_gathering(self, *_: object) -> None:
-        self.require_in_step(f"at {self.name}")
-
-    def require_in_step(self, place: str) -> None:
-        """Ranks in different blocks of one size would mix their weights."""
-        try:
-            dist.all_reduce_numbers(f"FSDP({place})")
-        except DistError as error:
-            raise InputError(
-                f"Under FSDP all ranks must call the same blocks in the same order. {error}. "
-                f"Leave a block that samples may skip out of the task's blocks(). {USE_DDP}"
-            ) from None
+        if self.order:
+            self.order.arrive(self.name)
 
     @torch.compiler.disable
     def before_forward(self, *_: object) -> None:
@@ -79,10 +69,8 @@ class Unit:
         for copy, shard in zip(copies, self.shards, strict=True):
             if copy.requires_grad != shard.requires_grad:
                 shard.requires_grad_(copy.requires_grad)
-        if not self.guarded:
+        if not self.order:
             return
-        if self.name == "the model":
-            self.require_in_step("at the end")
         versions = private.versions(copies)
         for number, (copy, shard) in enumerate(zip(copies, self.shards, strict=True)):
             written = versions[number] != self.versions[number]

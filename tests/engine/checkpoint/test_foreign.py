@@ -19,7 +19,10 @@ from omegaconf import OmegaConf
 from safetensors.torch import save_file
 from torch import nn
 
+import support
 from muster.engine.checkpoint.foreign import choose, holds_weights, read_entries, translate
+from muster.engine.checkpoint.loading import load_weights
+from muster.engine.checkpoint.weights import read_weights_here
 from muster.errors import InputError
 
 
@@ -322,3 +325,31 @@ def test_what_transformers_renames_on_saving_is_translated(tmp_path):
     state, _ = choose(translate(entries, model), shapes_of(model), "vit")
     misfits = {key for key, shape in shapes_of(model).items() if state[key].shape != shape}
     assert misfits == {"classifier.weight", "classifier.bias"}
+
+
+def test_the_user_chooses_among_accelerates_models(tmp_path):
+    save_file(A, tmp_path / "model.safetensors")
+    save_file(B, tmp_path / "model_1.safetensors")
+
+    def loaded(entry):
+        load_weights(model := net(), read_weights_here(tmp_path), entry)
+        return model.state_dict()
+
+    with pytest.raises(InputError, match="more than one way") as error:
+        loaded(None)
+    for entries in options_in(error.value), ["model", "model_1"]:
+        for entry, expected in zip(entries, (A, B), strict=True):
+            assert_same(loaded(entry), expected)
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+def test_the_remedy_for_a_distributed_checkpoint_works(tmp_path):
+    import torch.distributed.checkpoint as dcp
+
+    dcp.save({"app": {"model": A}}, checkpoint_id=tmp_path / "my save")
+    with pytest.raises(InputError, match="dcp_to_torch") as error:
+        read_weights_here(tmp_path / "my save")
+    command = shlex.split(str(error.value).rpartition(": python")[2])
+    support.Process(sys.executable, *command, cwd=tmp_path).ok()
+    load_weights(model := net(), read_weights_here(tmp_path / "weights.pt"))
+    assert_same(model.state_dict(), A)
