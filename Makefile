@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest --numprocesses=$(or $(JOBS),auto) --maxprocesses=4 --dist=loadgroup
 
-.PHONY: setup train test test-slow zoo test-gpu lint format bench chaos pins
+.PHONY: setup train test test-slow zoo test-cuda test-gpu wheels lint format bench chaos pins
 
 setup: .venv/.dev
 
@@ -36,6 +36,21 @@ test-slow: setup
 
 zoo: setup
 	$(BIN)/python tests/zoo/compare.py $(ARGS)
+
+# torch's CUDA build, in an environment of its own, over libraries that do nothing.
+.venv-cuda/.ready: pyproject.toml constraints.txt tests/cuda/null/rt.c tests/cuda/null/build.sh
+	"$(PYTHON)" -m venv .venv-cuda
+	grep -viE '^(torch==|triton|nvidia|cuda)' constraints.txt >.venv-cuda/pins
+	.venv-cuda/bin/pip install --quiet --constraint .venv-cuda/pins torch==2.14.1 hypothesis psutil \
+	  pytest pytest-xdist --editable ".[coco,lora]"
+	tests/cuda/null/build.sh .venv-cuda/bin/python .venv-cuda/null >.venv-cuda/null.sh
+	@touch $@
+
+test-cuda: .venv-cuda/.ready
+	. .venv-cuda/null.sh && $(subst .venv,.venv-cuda,$(PYTEST)) tests/cuda $(ARGS)
+
+wheels: .venv/.core
+	$(BIN)/python tools/wheels.py $(ARGS)
 
 # It installs nothing, so that it runs on a node with no internet. PYTHON= comes before .venv.
 READY_PYTHON := $(if $(filter file,$(origin PYTHON)),$(wildcard $(BIN)/python))

@@ -6,7 +6,7 @@ defaults:
   - _self_
 
 seed: 0
-threads: 1 # of torch, in each rank. Sums on a CPU depend on it, so it never follows the ranks.
+threads: auto # of torch, in each rank: the job's cores over its ranks on a host; 1 in exact mode
 tf32: null # whether a GPU may round fp32 to TF32; default: torch's, in convolutions only
 cudnn_benchmark: false # cuDNN times its kernels for each new shape, and takes the fastest
 
@@ -21,9 +21,9 @@ weights_entry: null # which part of another trainer's file to load, where severa
 data: {}
 
 eval:
-  batch_size: 64 # for each rank
+  batch_size: 64 # for each rank; auto halves it when memory runs out
   workers: 0
-  precision: fp32 # fp32, bf16, fp16
+  precision: null # fp32, bf16, fp16; default: train.precision
   limit: null # evaluate only the first so many samples
   strategy: null # ddp, fsdp; default: train.strategy in training, and ddp in evaluate.py
   split: eval # in evaluate.py: eval, or test for the task's test_data()

@@ -15,6 +15,10 @@ defaults:
 resume: null # a run folder to continue, with its stored config
 fork: null # a checkpoint from which a new run branches off, with its run's config
 
+halving: # in a sweep, stop the jobs that are losing
+  first_steps: null # all jobs pause here, and are ranked by the objective
+  factor: 3 # the best one in so many go on, to so many times as many steps
+
 trainer:
   _target_: muster.engine.Trainer # or a subclass with its own train_step
 
@@ -22,7 +26,7 @@ train:
   max_steps: null
   epochs: 1 # the length where max_steps is null
   batch_size: 64 # over all ranks together
-  micro_batch_size: null # the most that one forward pass takes
+  micro_batch_size: null # the most that one forward pass takes; auto finds what fits
   micro_batch_tokens: null # the same, as a sum of the task's lengths
   drop_last: false
   workers: 0

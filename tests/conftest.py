@@ -18,6 +18,9 @@ os.environ["SLURM_CONF"] = os.devnull
 # The tests' ranks outnumber a machine's GPUs. `make test-gpu` is what uses those.
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
+# Several tests run at once, and threads that wait for a core would slow all of them down.
+os.environ["OMP_NUM_THREADS"] = "1"
+
 # Indexes and tokens stay out of the user's own cache.
 cache = tempfile.TemporaryDirectory(prefix="muster-cache")
 os.environ["MUSTER_CACHE"] = cache.name

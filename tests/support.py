@@ -91,7 +91,7 @@ def _server(modules):
 def _fork(argv, *more):
     """Starts a script, from the server that has imported what it will need."""
     modules = TORCH
-    if argv[0] in ("muster", str(ROOT / "train.py"), str(ROOT / "evaluate.py")):
+    if {"muster", str(ROOT / "train.py"), str(ROOT / "evaluate.py")} & {*argv[:2]}:
         modules = HUGGING_FACE if "export" in argv or any(map(HF_TASK.fullmatch, argv)) else MUSTER
     child = multiprocessing.get_context("forkserver").Process(target=_become, args=(argv, *more))
     # multiprocessing itself knows only one server.

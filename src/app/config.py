@@ -21,7 +21,7 @@ import muster.conf.resolvers  # noqa: F401  It registers ${run_name:}.
 from muster.app import mine, sources
 from muster.dist.identity import find_launcher
 from muster.engine import InputError
-from muster.engine.config import EvalSettings, TrainSettings
+from muster.engine.config import EvalSettings, HalvingConfig, TrainSettings
 from muster.launch import DistConfig, Job
 from muster.runs import credentials, forks, provenance
 from muster.runs.credentials import map_text
@@ -33,7 +33,7 @@ SETTINGS = {"train": TrainSettings, "evaluate": EvalSettings}
 SOURCE_KEYS = {"train": ("resume", "fork"), "evaluate": ("checkpoint",)}  # Each names a run.
 INPUT_KEYS = ("resume", "fork", "checkpoint", "predictions")
 TRAINING_ONLY = ("train", "trainer", "optim", "schedule", "logger", "resume", "fork")
-OTHER_KEYS = ("task", "data", "model", "dist", "repeats", "weights_entry", "guards")
+OTHER_KEYS = ("task", "data", "model", "dist", "repeats", "weights_entry", "guards", "halving")
 DIRECTIONS = {"min": "minimize", "max": "maximize"}
 # Stands for ${hydra:runtime.output_dir} until rank 0 has named the folder.
 RUN_FOLDER = "<run folder>"
@@ -258,6 +258,12 @@ def make_job(command: str, cfg: DictConfig, hydra: DictConfig, folder: str) -> J
     env = environment(hydra)
     with env_override(env):  # for ${oc.env:...}
         config = to_container(cfg)
+    # It is the sweep's, so that a job is the same run with it and without.
+    halving = dataclasses.asdict(
+        typed(HalvingConfig, config.pop("halving", None) or {}, "halving.")
+    )
+    if command == "evaluate" and config["eval"].get("precision") is None:
+        config["eval"]["precision"] = (config.get("train") or {}).get("precision")
     for key in TRAINING_ONLY if command == "evaluate" else ():
         config.pop(key, None)  # A task's file sets them for train.py.
     check(command, config)
@@ -300,6 +306,7 @@ def make_job(command: str, cfg: DictConfig, hydra: DictConfig, folder: str) -> J
         folder=absolute(folder),
         origin=provenance.origin() | {"paths": paths},
         paths=paths,
+        halving=halving if halving["first_steps"] and command == "train" else {},
         env=credentials.hide(env, written_env),
         hydra={key: value for key, value in own.items() if key not in ("help", "hydra_help")},
         setup="muster.app.context:restore",

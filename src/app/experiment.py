@@ -78,6 +78,11 @@ class Experiment:
         folder = own.callbacks.folder.path if own.mode == RunMode.RUN else own.runtime.output_dir
         with exit_on_bad_input():
             job = config.make_job(self.command, cfg, own, folder)
+            if job.halving:
+                raise InputError(
+                    "halving compares the jobs of a sweep, under Muster's own launcher. Add -m and "
+                    "the values to try, or set halving.first_steps=null."
+                )
             if status := launch_one(job):
                 sys.exit(status)
         return job.objective()

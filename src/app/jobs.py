@@ -8,14 +8,17 @@ from typing import TypeVar
 
 import torch
 
+from muster import dist
 from muster.app.config import RUN_FOLDER, typed, without_scheduler
 from muster.app.makers import Config, Maker, build_task, find
 from muster.app.schedulers import scheduler_maker
 from muster.engine import Metrics, Task
 from muster.engine import evaluate as evaluation
 from muster.engine.config import EvalSettings, Settings, TrainSettings
+from muster.engine.parts import threads
 from muster.engine.train import Makers, Trainer
 from muster.errors import InputError
+from muster.runs import limits
 from muster.runs.credentials import map_text, reveal
 from muster.runs.folder import RunFolder
 from muster.runs.loggers import Loggers
@@ -74,13 +77,21 @@ def prepare(kind: type[S], config: Config, run: RunFolder) -> tuple[Config, S, T
     """Returns the config with its folder and secrets filled in, the settings, and the task."""
     config = reveal(with_folder(config, run))
     settings = typed(kind, without_scheduler(config))
+    settings.automatic = limits.automatic(config)
+    if settings.automatic:
+        sizes = limits.STARTS | dist.broadcast_object(limits.remembered(run))
+        for key in settings.automatic:
+            section, name = key.split(".")
+            if hasattr(settings, section):
+                setattr(getattr(settings, section), name, sizes[key])
+    is_auto = settings.threads == "auto"
+    threads.use(threads.available(run.jobs_at_once) if is_auto else settings.threads)
     set_up_libraries(settings)
     return config, settings, build_task(config)
 
 
 def set_up_libraries(settings: Settings) -> None:
     """Sets the switches that hold for the whole process. The task may still change them."""
-    torch.set_num_threads(settings.threads)
     torch.backends.cudnn.benchmark = settings.cudnn_benchmark
     if settings.tf32 is not None:
         torch.backends.cuda.matmul.allow_tf32 = settings.tf32

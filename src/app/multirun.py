@@ -8,7 +8,7 @@ from typing import Any
 
 from omegaconf import DictConfig
 
-from muster.app import config
+from muster.app import config, halving
 from muster.app.composing import Composer
 from muster.dist import signals
 from muster.errors import InputError
@@ -53,14 +53,18 @@ class Multirun:
             raise InputError("The sweep has no jobs: a glob() or a range() in it is empty.")
         numbered = enumerate(batch, len(self.jobs))
         jobs = [self.compose.make_job(number, lines, self.path) for number, lines in numbered]
+        if any(job.halving for job in jobs):
+            halving.check(jobs, self.master.hydra.sweeper)
         values = map(config.read_overrides, batch)
         asked = [(job.config, one, job.defaults) for job, one in zip(jobs, values, strict=True)]
-        jobs = [
-            job.in_sweep_folder(folder)
-            for job, folder in zip(jobs, self.sweep.assign(asked), strict=True)
-        ]
+        folders = self.sweep.assign(asked)
+        # A config that is given twice is one job.
+        placed = {
+            folder: job.in_sweep_folder(folder) for job, folder in zip(jobs, folders, strict=True)
+        }
+        jobs = [placed[folder] for folder in folders]
         due = []
-        for job in {job.folder: job for job in jobs}.values():
+        for job in placed.values():
             if job.needs_running():
                 due.append(job)
             else:
@@ -68,13 +72,22 @@ class Multirun:
         if not jobs[0].dist.dry_run:
             self.sweep.save(jobs[0].config["objective"])
         self.jobs += jobs
-        if due and self.leader:
-            self.leader.run(due)
-        elif due:
-            launch_batch(due)
+        if jobs[0].halving:
+            halving.run(
+                jobs, self.sweep, lambda some: self.launch([j for j in some if j.needs_running()])
+            )
+        else:
+            self.launch(due)
+        return [job.objective() for job in jobs]
+
+    def launch(self, jobs: list[Job]) -> None:
+        """Runs the jobs. A signal ends the sweep."""
+        if jobs and self.leader:
+            self.leader.run(jobs)
+        elif jobs:
+            launch_batch(jobs)
         if signals.received:
             sys.exit(INTERRUPTED)
-        return [job.objective() for job in jobs]
 
     def has_no_objective(self) -> bool:
         """Whether jobs were tried, and none gave the sweeper a value."""

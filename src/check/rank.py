@@ -68,6 +68,8 @@ def work(trial: Trial, trace: Trace) -> None:
     run = trial.job.run
     run.path.mkdir(parents=True, exist_ok=True)
     device = torch.device("cpu")
+    if trial.job.config["threads"] == "auto":  # Trials on one rank and two must round alike.
+        trial.job.config["threads"] = 1
     watched: Any
     if trial.kind == "evaluate":
         config, eval_settings, task = prepare(EvalSettings, trial.job.config, run)
@@ -96,6 +98,7 @@ def work(trial: Trial, trace: Trace) -> None:
         trainer = trainer_maker(config)(watched, make, settings, run, device)
     # A schedule that follows the metrics is meant to let evaluations change training.
     trainer.schedule.metric = None
+    trainer.divides_late = False  # The recorder reads the gradient.
     recorder = Recorder(trial, watched, trainer.strategy, trainer.done)
     trace.streams = bool(trainer.batches.shards)
     trainer.observers.insert(0, recorder)

@@ -52,7 +52,7 @@ class Template:
             TODAY.sub(
                 lambda call: repr(now.strftime(call[2])), tokenizer.get_chat_template(None, tools)
             )
-            for tools in (None, [{}])
+            for tools in (None, ["some"])
         ]
         self.version = self.sources, tokenizer.special_tokens_map
         self.marks = tuple(tokenizer.get_added_vocab())

@@ -9,6 +9,7 @@ import socket
 import torch
 import torch.distributed as td
 
+from .faults import is_hardware_fault
 from .identity import DistError, Environ, Identity, gpu_index
 
 log = logging.getLogger(__name__)
@@ -47,6 +48,9 @@ def pick_device(me: Identity, kind: str = "auto") -> torch.device:
         torch.accelerator.set_device_index(device)
         torch.ones(1, device=device).add(1).item()  # Counting GPUs does not try the driver.
     except RuntimeError as error:
+        if is_hardware_fault(str(error)):  # Another torch would not help, and another node may.
+            error.add_note(f"That was on {device}.")
+            raise
         cause = str(error).strip().partition("\n")[0].rstrip(".")
         remedy = f"{GET_ANOTHER_TORCH} {USE_THE_CPU}" if found == "cuda" else USE_THE_CPU
         raise DistError(

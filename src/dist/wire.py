@@ -76,7 +76,7 @@ def unpack(packet: Packet) -> Any:
         return pickle.loads(packet[0], buffers=packet[1:])
 
 
-def _memory(size: int) -> memoryview:
+def fresh_memory(size: int) -> memoryview:
     """On huge pages if possible: page faults cost more than the transfer."""
     if size < HUGE_PAGE:
         return memoryview(bytearray(size))
@@ -89,9 +89,9 @@ def _memory(size: int) -> memoryview:
 def _allocate(pickle_size: int, *sizes: int) -> Packet:
     """The buffers share one block, which outlives the pickle."""
     *starts, end = accumulate((size + -size % ALIGNMENT for size in sizes), initial=0)
-    block = _memory(end)
+    block = fresh_memory(end)
     buffers = [block[start : start + size] for start, size in zip(starts, sizes, strict=True)]
-    return [_memory(pickle_size), *buffers]
+    return [fresh_memory(pickle_size), *buffers]
 
 
 def _tensor(buffer: Any) -> torch.Tensor:
@@ -103,7 +103,7 @@ def _post(packet: Packet, move: Move) -> list[Any]:
 
     A small packet travels in the head itself, after the number 0.
     """
-    head = _memory(HEAD_BYTES)
+    head = fresh_memory(HEAD_BYTES)
     if len(packet) == 1 and packet[0].nbytes <= HEAD_BYTES - 8:
         head[8 : 8 + packet[0].nbytes] = packet[0]
         return [move(_tensor(head))]
@@ -137,7 +137,7 @@ def send_to_main(packet: Packet, tag: int = OBJECTS) -> list[Any]:
 def receive(source: int | None, tag: int = OBJECTS) -> Packet:
     """Waits for a packet of `send_to_main`; from any rank if `source` is None."""
     group = side_group()
-    head = _memory(HEAD_BYTES)
+    head = fresh_memory(HEAD_BYTES)
     if source is None:
         transfer = group.recv_anysource([_tensor(head)], tag)
         transfer.wait()
@@ -156,7 +156,7 @@ def broadcast(packet: Packet | None, source: int) -> Packet:
     if packet is not None:
         finish(_post(packet, move))
         return packet
-    head = _memory(HEAD_BYTES)
+    head = fresh_memory(HEAD_BYTES)
     move(_tensor(head)).wait()
     return _fetch(head, move)
 

@@ -143,7 +143,7 @@ class Batches:
         if not self.cfg.overfit:
             yield from self.read_ahead(done, device)
             return
-        first = self.fetch(0)
+        first = next(load(self.fetch, [0], 0, device))
         while True:
             yield first
 

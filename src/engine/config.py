@@ -29,6 +29,24 @@ def _interval(key: str, value: Any) -> int | str | None:
     return int(value)
 
 
+def _count_or_auto(key: str, value: Any) -> Any:
+    if value in (None, "auto"):
+        return value
+    if not str(value).isdecimal() or int(value) < 1:
+        raise InputError(f"{key} is {value}. Set it to 1 or more, or to auto.")
+    return int(value)
+
+
+@dataclass
+class HalvingConfig:
+    first_steps: int | None = None
+    factor: int = 3
+
+    def __post_init__(self) -> None:
+        _at_least(1, "halving.", self, "first_steps")
+        _at_least(2, "halving.", self, "factor")
+
+
 @dataclass
 class Objective:
     metric: str | None
@@ -40,18 +58,19 @@ class Objective:
 
 @dataclass
 class EvalConfig:
-    batch_size: int
+    batch_size: Any  # A size that is `auto` is a number by the time that the engine sees it.
     workers: int
-    precision: str
+    precision: Any  # None follows training's.
     limit: int | None
     strategy: str | None = None
     split: str = "eval"
 
     def __post_init__(self) -> None:
         _one_of(("eval", "test"), "eval.split", self.split)
-        _at_least(1, "eval.", self, "batch_size limit")
+        self.batch_size = _count_or_auto("eval.batch_size", self.batch_size or 0)
+        _at_least(1, "eval.", self, "limit")
         _at_least(0, "eval.", self, "workers")
-        _one_of(PRECISIONS, "eval.precision", self.precision)
+        _one_of(PRECISIONS, "eval.precision", self.precision or "fp32")
         if self.strategy is not None:
             _one_of(STRATEGIES, "eval.strategy", self.strategy)
 
@@ -93,7 +112,7 @@ class TrainConfig:
     max_steps: int | None
     epochs: int | None
     batch_size: int
-    micro_batch_size: int | None
+    micro_batch_size: Any
     drop_last: bool
     workers: int
     precision: str
@@ -121,13 +140,17 @@ class TrainConfig:
     spike_factor: float | None = None
     ema_warmup: bool = False
     test: bool = True
-    micro_batch_tokens: int | None = None
+    micro_batch_tokens: Any = None
 
     def __post_init__(self) -> None:
         self.eval_every = _interval("train.eval_every", self.eval_every)
         self.checkpoint_every = _interval("train.checkpoint_every", self.checkpoint_every)
-        _at_least(1, "train.", self, "max_steps epochs batch_size micro_batch_size exact_lanes")
-        _at_least(1, "train.", self, "micro_batch_tokens patience log_every keep_checkpoints")
+        _at_least(1, "train.", self, "max_steps epochs batch_size exact_lanes")
+        self.micro_batch_size = _count_or_auto("train.micro_batch_size", self.micro_batch_size)
+        self.micro_batch_tokens = _count_or_auto(
+            "train.micro_batch_tokens", self.micro_batch_tokens
+        )
+        _at_least(1, "train.", self, "patience log_every keep_checkpoints")
         _at_least(0, "train.", self, "workers clip_grad")
         _at_least(0, "train.", self, "max_bad_samples max_bad_steps")
         _one_of(PRECISIONS, "train.precision", self.precision)
@@ -148,6 +171,11 @@ class TrainConfig:
             )
         if not all(isinstance(group.get("match"), str) for group in self.groups):
             raise InputError("Each of train.groups needs a pattern: {match: 'head.*', lr: 0.01}.")
+        if self.exact and "auto" in (self.micro_batch_size, self.micro_batch_tokens):
+            raise InputError(
+                "train.exact cannot hold with auto, since a micro-batch's size is part of its "
+                "result. Give train.micro_batch_size or train.micro_batch_tokens a number."
+            )
         if self.strategy == "fsdp" and self.exact:
             raise InputError(
                 "train.exact cannot hold with train.strategy=fsdp, whose sums follow the number "
@@ -165,7 +193,7 @@ class TrainConfig:
 @dataclass
 class Settings:
     seed: int
-    threads: int
+    threads: Any
     objective: Objective
     eval: EvalConfig
     guards: GuardConfig = field(default_factory=GuardConfig, kw_only=True)
@@ -175,7 +203,9 @@ class Settings:
 
     def __post_init__(self) -> None:
         _at_least(0, "", self, "seed")
-        _at_least(1, "", self, "threads")
+        self.threads = _count_or_auto("threads", self.threads or 0)
+        self.eval.precision = self.eval.precision or "fp32"
+        self.automatic: list[str] = []  # the sizes that were `auto`
 
 
 @dataclass
@@ -186,7 +216,10 @@ class TrainSettings(Settings):
     fork: str | None = None
 
     def __post_init__(self) -> None:
+        self.eval.precision = self.eval.precision or self.train.precision
         super().__post_init__()
+        if self.train.exact and self.threads == "auto":  # Its bits must not follow the machine.
+            self.threads = 1
         if self.eval.split != "eval":
             raise InputError(
                 "eval.split is for evaluate.py, since training must choose nothing by the test "

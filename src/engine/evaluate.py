@@ -26,6 +26,7 @@ from .config import EvalSettings, Settings, TrainSettings
 from .guards.data import check_evaluation_data
 from .guards.digests import digest
 from .guards.tallies import TallyGuard
+from .parts import memory
 from .parts.frozen import FrozenModels, origin_of
 from .parts.layout import Layout
 from .parts.model import build_model, place_to_run
@@ -357,8 +358,14 @@ class Evaluator:
             seed_all(self.seed, "predict", unit, len(predictions), device=self.device)
             before = generator_states(self.device)
             guard = refusing_collectives(refusal) if is_distributed else nullcontext()
-            with guard, autocast(self.cfg.precision, self.device):
-                made = predict(to_device(batch, self.device))
+            try:
+                with guard, autocast(self.cfg.precision, self.device):
+                    made = predict(to_device(batch, self.device))
+            except RuntimeError as error:
+                if memory.is_out_of_memory(error):
+                    sizes = {"eval.batch_size": size}
+                    error.add_note(memory.advice(sizes, size, self.settings.automatic, False))
+                raise
             if len(made) != size or not all(isinstance(one, dict) for one in made):
                 raise InputError(f"predict() must give one dict for each of {size} samples.")
             predictions.extend(made)

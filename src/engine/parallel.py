@@ -20,6 +20,7 @@ from muster.errors import InputError
 
 from .batches import Batch, MicroBatch, Rows, split_evenly, split_to_fit
 from .config import TrainSettings
+from .parts import private
 from .parts.buffers import Buffers
 from .parts.layout import local_part
 from .parts.model import Parameters
@@ -98,6 +99,8 @@ class Strategy:
             self.caller = torch.compile(self.caller)
         self.parameters = Parameters(model)
         self.buffers = Buffers(model, device)
+        self.votes: Callable[[], list[float]] = list  # that travel with the gradient
+        self.tally: list[float] | None = None  # their sums
         self.audited = False  # whether the guards watch this step
         self.before_call: Callable[[], None] | None = None  # for a guard
         self.refusal: Exception | None = None  # of any collective that the task calls in this step
@@ -121,8 +124,8 @@ class Strategy:
         """
         raise NotImplementedError
 
-    def finish(self) -> Tensor:
-        """Divides the gradient by the global count. Returns that, and the divided sums."""
+    def finish(self, divides: bool) -> Tensor:
+        """Returns the global count and the sums over it. It `divides` the gradient by it too."""
         raise NotImplementedError
 
     def explain(self, error: Exception) -> None:
@@ -154,7 +157,7 @@ class Strategy:
         if self.audited and not self.cfg.exact:  # Exact mode compares its lanes.
             outcomes = [self.buffers.fingerprints()] if batch.micro_batches else []
             self.buffers.require_same(outcomes)
-        return self.finish()
+        return self.finish(divides=not step.is_summed)
 
     def lanes(self, size: int, lengths: Lengths) -> Sequence[Sequence[Rows]]:
         """A batch's micro-batches, in lanes that are each one rank's work. Here a rank has one."""
@@ -222,6 +225,27 @@ class Strategy:
             )
         return returned
 
+    def post(self, buckets: Buckets, tensors: Sequence[Tensor], used: set[Tensor]) -> None:
+        """Adds this rank's votes, and which tensors got a gradient, to the gradient's message."""
+        buckets.post([self.buffers.have_grown(), *self.votes()], [one in used for one in tensors])
+
+    def settle(self, buckets: Buckets, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """Acts on what the ranks have posted. Returns the tensors that none has used."""
+        (have_grown, *tally), counts = buckets.collect()
+        self.tally = tally
+        self.buffers.broadcast(bool(have_grown))
+        self.watch.lap("wait")
+        unused = [tensor for tensor, count in zip(tensors, counts, strict=True) if not count]
+        for tensor in unused:
+            tensor.grad = None
+        return unused
+
+    def take_tally(self) -> list[float] | None:
+        """The summed votes of this step, if it has had an all-reduce."""
+        tally = self.tally
+        self.tally = None
+        return tally if self.world_size > 1 else None
+
     def any_rank(self, flag: bool) -> bool:
         """Whether `flag` is true anywhere. Every rank must call it."""
         return bool(dist.all_reduce_numbers("any_rank", numbers=[flag])[0])
@@ -255,7 +279,7 @@ def add_sums(totals: Sequence[Tensor], sums: list[Any]) -> None:
 
 def divisor(count: Tensor) -> Tensor:
     """The global count; 1 if the task gave none, or the batch had nothing to learn from."""
-    return count.masked_fill(count.logical_not(), 1)
+    return count + count.logical_not()
 
 
 class DataParallel(Strategy):
@@ -273,6 +297,7 @@ class DataParallel(Strategy):
         self.hooked: set[Tensor] = set()
         self.used: set[Tensor] = set()  # what got a gradient on this rank
         self.in_backward = False
+        self.held_up: dict[Buckets, set[int]] = {}  # by an unused parameter, in the last step
         self.overlap: Overlap | None = None  # only in a step's last backward pass
 
     def begin(self, parameters: list[nn.Parameter]) -> None:
@@ -282,15 +307,23 @@ class DataParallel(Strategy):
             known = self.buckets_by_phase.items()
             self.buckets_by_phase = {old: kept for old, kept in known if not set(old) < set(key)}
             # The backward pass reaches the last parameters first.
-            self.buckets_by_phase[key] = Buckets(parameters[::-1], self.device)
+            self.buckets_by_phase[key] = Buckets(
+                self.to_reduce(parameters)[::-1], self.device, parameters
+            )
+            self.held_up.clear()
             for parameter in set(parameters) - self.hooked:
                 self.notice_gradients(parameter)
                 self.hooked.add(parameter)
         self.buckets = self.buckets_by_phase[key]
-        self.buckets.zero()
-        self.buckets.attach()
+        self.buckets.sums.zero_()
         self.used.clear()
+        self.storages: set[int] = set()  # of the gradients that are in no bucket
+        self.own_parameters = parameters
         self.has_bystanders = len(parameters) < len(self.parameters.trained)
+
+    def to_reduce(self, parameters: list[nn.Parameter]) -> list[nn.Parameter]:
+        """Those whose gradients go into buckets. A lone rank has no use for that copy."""
+        return parameters if self.world_size > 1 else []
 
     def notice_gradients(self, tensor: Tensor) -> None:
         """Has `on_gradient` called whenever the tensor gets one, even if it is frozen for now."""
@@ -305,14 +338,27 @@ class DataParallel(Strategy):
     def on_gradient(self, tensor: Tensor) -> None:
         if not self.in_backward:  # It comes from a backward() inside the task's loss.
             return
-        self.used.add(tensor)
+        if tensor not in self.used and tensor.grad is not None:
+            self.used.add(tensor)
+            self.take_first_gradient(tensor)
         if self.overlap:
             self.overlap.on_gradient(tensor)
+
+    def take_first_gradient(self, tensor: Any) -> None:
+        """Copies it into its bucket, which so needs no zeroing. Autograd adds later ones there."""
+        gradient = tensor.grad.to_dense() if tensor.grad.is_sparse else tensor.grad
+        if tensor in self.buckets.views:
+            tensor.grad = self.buckets.views[tensor].copy_(gradient)
+            return
+        # Autograd may give two parameters views of one tensor, which would be divided twice.
+        storage = gradient.untyped_storage().data_ptr()
+        tensor.grad = gradient.clone() if storage in self.storages else gradient
+        self.storages.add(storage)
 
     def accumulate(
         self, forward: Forward, batch: Batch, features: Sequence[Tensor] = (), last: bool = True
     ) -> None:
-        overlap = Overlap(self.buckets)
+        overlap = Overlap(self.buckets, self.held_up.get(self.buckets, set()))
         for micro_batch in batch.micro_batches:
             if last and micro_batch is batch.micro_batches[-1] and self.world_size > 1:
                 self.overlap = overlap
@@ -321,9 +367,11 @@ class DataParallel(Strategy):
         self.all_reduce_features(features)
         if not last:
             return
-        self.buckets.mark_used(self.used)
         self.watch.lap("compute")
         if self.world_size > 1:
+            for tensor in self.buckets.views.keys() - self.used:
+                tensor.grad = self.buckets.views[tensor].zero_()
+            self.post(self.buckets, self.buckets.tensors, self.used)
             with dist.waiting("the all-reduce of gradients", counted=True):
                 overlap.finish()
 
@@ -334,21 +382,23 @@ class DataParallel(Strategy):
         add_sums(buckets.each_sum, output.sums)
         inputs = None
         if self.has_bystanders:  # Another phase's parameters take no gradient.
-            inputs = [tensor for tensor in buckets.tensors if tensor.requires_grad]
+            inputs = [tensor for tensor in self.own_parameters if tensor.requires_grad]
         if output.tensors and inputs != []:
             self.in_backward = True
             torch.autograd.backward(output.tensors, output.gradients, inputs=inputs)
             self.in_backward = False
 
-    def finish(self) -> Tensor:
-        self.buffers.broadcast()
-        self.watch.lap("wait")
-        self.buckets.drop_unused(self.used)
-        sums = self.buckets.sums.clone()
+    def finish(self, divides: bool) -> Tensor:
+        buckets = self.buckets
+        if self.world_size > 1 or buckets.tensors:
+            unused = self.settle(buckets, buckets.tensors)
+            self.held_up[buckets] = {buckets.bucket_of[tensor] for tensor in unused}
+        sums = buckets.sums.clone()
         count = divisor(sums[0])
-        for flat in self.buckets.flats:
-            flat.div_(count)
-        sums[1:] = self.buckets.sums[1:]
+        gradients: list[Any] = buckets.flats if buckets.tensors else [p.grad for p in self.used]
+        if divides and gradients:
+            private.divide_each_(gradients, count)
+        sums[1:] /= count
         return sums
 
 
@@ -358,31 +408,31 @@ class Overlap:
     All ranks send the buckets in one order. The last waits for the end, as it carries the sums.
     """
 
-    def __init__(self, buckets: Buckets) -> None:
-        self.flats = buckets.flats
-        self.bucket_of = dict(zip(buckets.tensors, buckets.bucket_of, strict=True))
-        self.awaited: list[set[Tensor]] = [set() for _ in self.flats]
-        for tensor, bucket in self.bucket_of.items():
-            self.awaited[bucket].add(tensor)
+    def __init__(self, buckets: Buckets, held_up: set[int]) -> None:
+        """The buckets that are `held_up` will likely never fill, so the others go first."""
+        self.buckets = buckets
+        *early, last = range(len(buckets.flats))
+        self.waiting = [*sorted(early, key=held_up.__contains__), last]
+        self.awaited = list(map(set, buckets.members))
         self.transfers: list[Any] = []
 
     def on_gradient(self, tensor: Tensor) -> None:
-        bucket = self.bucket_of[tensor]
-        if bucket < len(self.transfers):
+        bucket = self.buckets.bucket_of[tensor]
+        if bucket not in self.waiting:
             raise InputError(
                 "A parameter got a second gradient in one backward pass. Pass "
                 "use_reentrant=False to activation checkpointing."
             )
         self.awaited[bucket].discard(tensor)
-        while len(self.transfers) < len(self.flats) - 1 and not self.awaited[len(self.transfers)]:
+        while len(self.waiting) > 1 and not self.awaited[self.waiting[0]]:
             self.send_next()
 
     def send_next(self) -> None:
-        self.transfers.append(td.all_reduce(self.flats[len(self.transfers)], async_op=True))
+        self.transfers.append(td.all_reduce(self.buckets.flats[self.waiting.pop(0)], async_op=True))
 
     def finish(self) -> None:
         """Sends the rest, and waits for all. Every rank must call it."""
-        while len(self.transfers) < len(self.flats):
+        while self.waiting:
             self.send_next()
         for transfer in self.transfers:
             transfer.wait()

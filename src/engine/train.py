@@ -18,7 +18,8 @@ from muster import dist
 from muster.data.mixture import Mixture
 from muster.dist import signals
 from muster.dist.signals import Interrupted
-from muster.runs.folder import RunFolder, limit_of
+from muster.errors import InputError
+from muster.runs.folder import Paused, RunFolder, limit_of
 from muster.runs.loggers import Loggers
 
 from .batches import Batch, Batches, Shuffled, Split
@@ -39,7 +40,7 @@ from .guards.resume import LostState, ResumeGuard
 from .guards.splits import held_out, require_one_split
 from .guards.weights import SameStateGuard
 from .lazy.building import materialize
-from .parallel import DataParallel, Strategy
+from .parallel import DataParallel, Strategy, divisor
 from .parts.blame import Blame
 from .parts.ema import Average
 from .parts.failures import Failures
@@ -63,6 +64,7 @@ from .parts.optimizers import Optimizers, clip_gradients
 from .parts.own_step import StepSeeds
 from .parts.precision import LossScaler
 from .parts.progress import Progress, Speedometer, Stopwatch, describe, profiled
+from .parts.recurrent import RecurrentDropout
 from .parts.rollback import Rollback
 from .parts.schedules import Schedule, ShapedSchedule, TorchSchedule, with_warmup_steps
 from .parts.seeds import generator_states, seed_all
@@ -70,6 +72,7 @@ from .parts.skips import SampleSkips, StepSkips, TooManyBadSamples
 from .parts.step import Step
 from .parts.step_log import Line, StepLog
 from .parts.stopping import StopCheck
+from .parts.threads import Threads
 from .reading.identity import Identity
 from .reading.mixed import Mixed
 from .reading.sampled import Sampled
@@ -147,6 +150,8 @@ class Trainer:
         """Leaves the gradient of the global batch's mean loss in `.grad`, on every rank."""
         step.phase = loss.phase.name
         parameters = self.optimizers.members[step.phase]
+        # Clipping scales the gradient anyway, so it can divide too, if nothing looks before that.
+        step.is_summed = self.divides_late and not self.hooks.read_gradients
         with around_passes(self.observers, batch, step):
             step.sums[step.phase] = self.strategy.forward_backward(loss, parameters, batch, step)
 
@@ -160,7 +165,8 @@ class Trainer:
             scale = 1
         self.hooks.before_update(self.parameters, step)
         if self.cfg.clip_grad or step.logged or self.bad_steps.enabled:
-            norm = clip_gradients(self.optimizers.members[phase.name], self.cfg.clip_grad)
+            count = divisor(step.sums[phase.name][0]) if step.is_summed else None
+            norm = clip_gradients(self.optimizers.members[phase.name], self.cfg.clip_grad, count)
             step.grad_norms[phase.name] = norm / scale
         if self.bad_steps.rejects(step):
             step.skipped = True
@@ -218,7 +224,7 @@ class Trainer:
         self.evaluation_due = False
         self.keyed_order = True  # upgrade.py explains these two
         self.frozen_groups_last = False
-        self.parts.keep(task=task, loop=self)
+        self.parts.keep(task=task, loop=self, threads=Threads(settings.threads == "auto"))
         self.first_step = self.done + 1
 
         data = self.build_data()
@@ -230,6 +236,9 @@ class Trainer:
         self.parts["weights"] = self.weights
         self.build_bookkeeping()
         self.build_observers()
+        cfg = self.cfg
+        is_plain = type(self) is Trainer and not cfg.exact and not self.layout.is_sharded
+        self.divides_late = bool(cfg.clip_grad) and is_plain and cfg.precision != "fp16"
 
     def build_data(self) -> Any:
         """Builds and checks the task's datasets. Returns the one to train on."""
@@ -247,6 +256,8 @@ class Trainer:
         self.task.check(data)
         self.evaluator = Evaluator(self.task, self.settings, self.run, self.device)
         self.evaluator.check()
+        if self.run.pause_at and not self.evaluator.sets:
+            raise InputError("halving needs an evaluation set. Give the task an eval_data().")
         self.test = None
         if self.cfg.test and defines(self.task, "test_data"):
             self.test = FinalTest(self.task, self.settings, self.run, self.device)
@@ -389,8 +400,9 @@ class Trainer:
         self.checkpointer = Checkpointer(run, self.layout, self.cfg.keep_checkpoints, saved_step)
         self.best_step: int | None = None  # of the checkpoints
         self.blame = Blame(run, self.batches, self.losses, self.optimizers.all)
-        self.failures = Failures(self.blame, self.checkpointer)
-        self.stop_check = StopCheck(run, self.stopwatch, self.done)
+        self.failures = Failures(self.blame, self.checkpointer, settings)
+        self.stop_check = StopCheck(run, self.stopwatch, self.checkpointer, self.cfg)
+        self.strategy.votes = self.stop_check.votes
         self.speedometer = Speedometer(self.stopwatch, self.device)
 
     def build_observers(self) -> None:
@@ -411,6 +423,8 @@ class Trainer:
             self.log,
             self.speedometer,
         ]
+        if RecurrentDropout.is_needed(self.strategy, self.losses[0].shares_batch):
+            self.observers.append(RecurrentDropout(self.device, self.checkpointer))
         if type(self).train_step is not Trainer.train_step:
             self.observers.append(StepSeeds(self.settings.seed, self.device))
             for loss in self.losses:  # The step may run a batch twice, and a loss may change it.
@@ -455,9 +469,11 @@ class Trainer:
             except Interrupted as stop:
                 self.save_and_wait()
                 log.info(f"Saved step {self.done}")
-                self.record_next_step(batches, stop)
+                # Whoever sent the signal may not wait for another step.
+                self.history.write(self.run.update, status="interrupted", cause=str(stop))
+                self.record_next_step(batches, in_a_hurry=stop.signal == signal.SIGUSR1)
                 raise
-            except LostState:
+            except (LostState, Paused):
                 raise
             except (TooManyBadSamples, BadStep) as error:
                 self.save_and_fail(error)
@@ -467,6 +483,8 @@ class Trainer:
                 self.strategy.explain(error)
                 raise
             self.save_and_wait()
+            if self.device.type == "cuda":  # NCCL finds no room in the allocator's cache.
+                torch.cuda.empty_cache()
             with self.evaluation_weights():
                 self.weights.save_final(self.run, self.task.state_dict(), self.frozen.state_dict())
         self.batches.catch_up(self.done)  # The test set may share a dataset with training.
@@ -477,6 +495,8 @@ class Trainer:
         self.stopwatch.lap(None)
         self.finish_saved_step()
         while self.done < self.max_steps and not self.out_of_patience():
+            if self.done == self.run.pause_at:
+                self.pause(batches)
             dist.set_step(self.done, stepping=True)
             batch = self.bad_samples.readable_part(next(batches), self.done + 1)
             step = self.next_step()
@@ -517,15 +537,14 @@ class Trainer:
         step.skipped = not batch.size
         for observer in self.observers:
             observer.before_step(batch, step)
-        with self.failures.naming_samples(batch, step.number):
+        with self.failures.naming_samples(batch, step):
             self.train_step(batch, step)
         for observer in self.observers:
             observer.after_step(step)
 
     def between_steps(self, step: Step) -> None:
         """Saves, evaluates and logs where that is due. Raises `Interrupted` after a signal."""
-        is_overdue = self.checkpointer.is_overdue(self.cfg.checkpoint_minutes)
-        stop_signal = self.stop_check.poll(self.done, is_overdue)
+        stop_signal = self.stop_check.poll(self.done, self.strategy.take_tally())
         save_due = self.is_due(self.done, self.cfg.checkpoint_every) or self.stop_check.save_due
         if step.logged or save_due or stop_signal:  # Only here does the host wait for a GPU.
             self.check_steps(step)
@@ -553,7 +572,7 @@ class Trainer:
         if stop_signal:
             raise Interrupted(stop_signal)
 
-    def check_steps(self, latest: Step) -> None:
+    def check_steps(self, latest: Step | None) -> None:
         """Raises if a loss was not finite, or a checkpoint could not be written."""
         try:
             self.log.check(latest)
@@ -701,6 +720,24 @@ class Trainer:
         self.stopwatch.lap("save")
         self.stop_check.report(self.done)
 
+    def pause(self, batches: Iterator[Batch]) -> NoReturn:
+        """Saves and scores this step for a sweep. Training never hears of an extra score."""
+        self.open_folder()
+        self.check_steps(None)
+        self.save(interim=True)
+        metrics = self.history.metrics
+        if self.done not in self.history.scores:
+            self.batches.catch_up(self.done)
+            with self.model_to_evaluate() as model:
+                metrics = self.evaluator.evaluate(model)
+            self.history.check_objective(metrics)
+        self.save_and_wait()
+        if dist.is_main_process():
+            rungs = self.run.result().get("rungs", {}) | {str(self.done): metrics}
+            self.run.update(status="stopped", metrics=metrics, rungs=rungs, **self.evaluator.facts)
+        self.record_next_step(batches)
+        raise Paused
+
     def save_and_fail(self, fault: TooManyBadSamples | BadStep) -> NoReturn:
         """Ends the run over what every rank knows of. Saves the good steps, where that can be."""
         self.open_folder()
@@ -715,16 +752,14 @@ class Trainer:
                 fault = earlier
         self.failures.end_run(fault, self.done)
 
-    def record_next_step(self, batches: Iterator[Batch], stop: Interrupted) -> None:
+    def record_next_step(self, batches: Iterator[Batch], in_a_hurry: bool = False) -> None:
         """Takes the step after the last checkpoint, for `ResumeGuard`. It spoils the trainer."""
         steps = self.done - self.first_step + 1
         if not self.settings.guards.resume or not steps or self.done == self.max_steps:
             return
         is_slow = self.stopwatch.seconds["compute"] / steps > LONGEST_EXTRA_STEP
-        if self.strategy.any_rank(is_slow and stop.signal == signal.SIGUSR1):
+        if self.strategy.any_rank(is_slow and in_a_hurry):
             return
-        # Whoever sent the signal may not wait for this step.
-        self.history.write(self.run.update, status="interrupted", cause=str(stop))
         self.history.hold()
         self.hooks.defined.discard("after_step")
         self.resume_guard.unevaluated = self.evaluation_due and self.evaluates

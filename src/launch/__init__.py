@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from itertools import groupby
 
 from muster.dist import signals
+from muster.runs import limits
 
-from . import allocation, local, submit, worker
+from . import allocation, joined, local, submit, worker
 from .config import DistConfig
 from .job import Job
 from .logs import outlive_readers
@@ -21,7 +22,9 @@ def launch_one(job: Job) -> int:
     if way != "join" and not job.needs_running():
         job.report_completed()
         return 0
-    if way == "join" or (way == "single" and not job.dist.retries):
+    if way == "join" and limits.automatic(job.config):
+        return joined.run_one(job)
+    if way == "join" or (way == "single" and not job.may_restart):
         return worker.run(job, job.dist.identity(os.environ))
     launch_batch([job])
     return job.exit_status()

@@ -108,7 +108,9 @@ class Allocation:
                 job.record_unseen_end(retries.before, "interrupted", cause)
                 return Ending(status)
             self.has_failed = True
-            silent = self.find_silent_nodes()
+            silent = self.find_silent_nodes(
+                job, has_lost_a_rank() or bool(srun.first_death(step.said))
+            )
             if death := srun.first_death(step.said):
                 _note_death(retries.notes, death)
             seen = f"srun exited with status {status}"
@@ -130,12 +132,17 @@ class Allocation:
         words = [*script.as_options(options | job.dist.srun), *script.rank_command(job.dist)]
         return srun.Step(["srun", *words, str(write_job(job))], env)
 
-    def find_silent_nodes(self) -> list[str]:
-        """Those that SLURM has taken from the job, and those that do not answer."""
+    def find_silent_nodes(self, job: Job, has_lost_a_rank: bool) -> list[str]:
+        """Those that SLURM has taken from the job, and those that or whose GPUs do not answer."""
         nodes = self.nodes()
         listed = srun.job_state().nodes
         kept = srun.host_names(listed) if listed else nodes
         silent = srun.silent_nodes([node for node in nodes if node in kept])
+        devices = job.run.result().get("devices") or ["cuda" if job.dist.gpus_a_node else "cpu"]
+        if has_lost_a_rank and devices[0].startswith("cuda") and job.dist.device != "cpu":
+            *python, module = script.rank_command(job.dist)
+            answering = [node for node in nodes if node in kept and node not in silent]
+            silent += srun.silent_nodes(answering, [*python, f"{module}.probe"])
         return [node for node in nodes if node in silent or node not in kept]
 
     def recover(self, job: Job, retries: Retries, seen: str, silent: list[str]) -> bool:

@@ -72,7 +72,7 @@ class Followed:
             cause = result.get("cause") or ""
         summary = cause.partition("\n")[0]
         outcome = f"{status}: {summary}" if summary else status
-        stream = sys.stdout if status == "completed" else sys.stderr
+        stream = sys.stdout if status in ("completed", "stopped") else sys.stderr
         print(harmless(f"Job {self.id} {outcome}"), file=stream, flush=True)
 
     def end_by_log(self) -> tuple[str, str]:

@@ -3,6 +3,7 @@
 import logging
 import multiprocessing
 import os
+import socket
 import sys
 from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
@@ -123,6 +124,18 @@ def plan_ranks(
     gpus = 0 if kinds == {"cpu"} else count_gpus()
     pick_backend(cfg.backend, torch.device("cuda" if gpus else "cpu"))  # One message, not N.
     return share_out(cfg, at_once, gpus, os.environ)
+
+
+def name_own() -> str:
+    """This rank's GPU and host, as an administrator would ask for them. It needs no working GPU."""
+    from muster.dist import group
+
+    where = f"on {socket.gethostname()}"
+    index = group.session.context.device.index if group.session.context else None
+    if index is None:
+        return f"a device or a link {where}"
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return f"GPU {visible.split(',')[index] if visible else index} {where}"
 
 
 def show_only(gpus: str) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 
 import yaml
 
-from muster.runs import edits
+from muster.runs import edits, limits
 from muster.runs.files import RunError
 from muster.runs.folder import KILLED, RunFolder, limit_of
 from muster.runs.owner import live_owner, refuse_if_owned
@@ -44,6 +44,9 @@ class Job:
     in_sweep: bool = False
     borrows_config: bool = False  # this rank cannot see the run that its config comes from
     notes: str | None = None  # a folder in which the ranks tell their launcher of a failure
+    halving: dict[str, int] = field(default_factory=dict)  # the sweep's keys, if it halves
+    pause_at: int | None = None  # the step of the rung that it runs to
+    jobs_at_once: int = 1  # on this machine
 
     # What the launcher has seen
     found: dict[str, Any] | None = None  # result.json, before the job was started
@@ -106,6 +109,19 @@ class Job:
         """False if the folder has this job's result. Raises if it holds another job's."""
         return needs_running(self.run, self.command, self.config, self.defaults)
 
+    def is_past_pause(self) -> bool:
+        """Whether it has paused at its rung, or has saved a later step."""
+        if not self.pause_at:
+            return False
+        saved = [int(path.name[5:]) for path in self.run.checkpoints.glob("step_" + "[0-9]" * 8)]
+        has_paused = str(self.pause_at) in self.run.result().get("rungs", {})
+        return has_paused or max(saved, default=0) > self.pause_at
+
+    @property
+    def may_restart(self) -> bool:
+        """Whether it needs a parent process, to start its ranks again."""
+        return bool(self.dist.retries or limits.automatic(self.config))
+
     def exit_status(self) -> int:
         """What became of the job, once its ranks have ended."""
         if self.detached:
@@ -117,6 +133,8 @@ class Job:
             # A run that was to do more still says `completed` if it never started again.
             untouched = result == self.found
             return FAILED if untouched and self.has_work_left() else 0
+        if result.get("status") == "stopped":
+            return 0 if self.is_past_pause() else INTERRUPTED
         if result.get("cause") == KILLED:  # A full disk keeps the true cause out of the file.
             return FAILED
         return INTERRUPTED if result.get("status") == "interrupted" else FAILED

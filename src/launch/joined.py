@@ -3,6 +3,7 @@
 Each of these processes forks a child for each job, with a new store, so jobs cannot mix.
 """
 
+import os
 import secrets
 import signal
 import socket
@@ -18,8 +19,9 @@ from muster.dist.monitor import network
 from muster.dist.monitor.hub import name_ranks
 from muster.dist.monitor.network import Link, Message
 from muster.dist.monitor.rollcall import exit_now
+from muster.runs import limits
 
-from .job import FAILED, Job
+from .job import BAD_INPUT, FAILED, Job
 from .local import Ranks, announce, catch_signals, warm_up
 
 
@@ -79,7 +81,9 @@ class Leader:
         warm_up(jobs[0].entry, jobs)
         catch_signals()
         for job in jobs:
-            if not signals.received:
+            sizes = None
+            # After a lack of memory, it starts again with a smaller size.
+            while not signals.received and sizes != (sizes := limits.remembered(job.run)):
                 self.run_one(job)
 
     def run_one(self, job: Job) -> None:
@@ -123,6 +127,24 @@ class Leader:
     def dismiss(self, status: int) -> None:
         """Ends the followers, with the sweep's exit status."""
         self.broadcast(status=status)
+
+
+def run_one(job: Job) -> int:
+    """Runs a lone job as a sweep's, so that its ranks can start again. Returns the exit status."""
+    me = job.dist.identity(os.environ)
+    if me.rank > 0:
+        return follow(me, job.dist.timeout, job.entry)
+    leader = Leader(me, job.dist.timeout)
+    status = BAD_INPUT
+    try:
+        if job.needs_running():
+            leader.run([job])
+        else:
+            job.report_completed()
+        status = job.exit_status()
+    finally:
+        leader.dismiss(status)
+    return status
 
 
 def follow(me: Identity, timeout: float, entry: str) -> int:

@@ -24,13 +24,18 @@ from .gpus import plan_ranks, show_only, start_method
 from .imports import load
 from .job import BAD_INPUT, FAILED, INTERRUPTED, Job
 from .retries import Retries
+from .warming import Warmer
 
 GRACE_SECONDS = 8.0  # for the other ranks to end by themselves, once one has failed
 FROZEN_SECONDS = 1.0  # the same, once one has given up on a rank that died or hung
 
 
+_warmer: Warmer | None = None  # in a process that forks ranks
+
+
 def warm_up(entry: str, jobs: Sequence[Job] = ()) -> None:
     """Imports what every rank needs, under the variables that all the jobs share."""
+    global _warmer
     for name, value in jobs[0].env.items() if jobs else ():
         if all(job.env.get(name) == value for job in jobs):
             os.environ[name] = reveal(value)
@@ -38,6 +43,8 @@ def warm_up(entry: str, jobs: Sequence[Job] = ()) -> None:
     os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
     load(entry, "torch._dynamo")  # Every optimizer imports that on first use.
     provenance.versions()
+    if not _warmer and start_method() == "fork":
+        _warmer = Warmer()
 
 
 def _become_rank(job: Job, me: Identity, listener: socket.socket | None, gpus: str | None) -> None:
@@ -47,6 +54,8 @@ def _become_rank(job: Job, me: Identity, listener: socket.socket | None, gpus: s
     os.environ.pop("TORCHELASTIC_USE_AGENT_STORE", None)  # Each job has a store of its own.
     if gpus:
         show_only(gpus)
+    if (job.in_sweep or job.may_restart) and me.local_rank == 0 and _warmer:
+        _warmer.watch_this_rank()
     debugging.share_terminal(me.rank)
     exit_now(worker.run(job, me, listener, forked=True))
 
@@ -64,6 +73,8 @@ class Ranks:
 
     def start(self, me: Identity, listener: socket.socket | None, gpus: str | None = None) -> None:
         """Starts one rank. `gpus` becomes its CUDA_VISIBLE_DEVICES."""
+        if _warmer and not self.children:
+            _warmer.finish()
         context: Any = multiprocessing.get_context(start_method())
         child = context.Process(target=_become_rank, args=(self.job, me, listener, gpus))
         with signals.held_back():
@@ -84,6 +95,8 @@ class Ranks:
 
     def poll(self) -> bool:
         """Passes signals on. Returns whether all ranks have ended."""
+        if _warmer:
+            _warmer.look()
         news = signals.received[self.forwarded :]
         self.forwarded += len(news)
         ended = True
@@ -131,7 +144,7 @@ class LocalJob:
         self.nproc = nproc
         self.gpus = gpus
         self.retries: Retries | None = None
-        if job.dist.retries:
+        if job.may_restart:
             self.scratch = tempfile.TemporaryDirectory(prefix="muster-", ignore_cleanup_errors=True)
             self.retries = Retries(job, self.scratch.name)
         announce(job)
@@ -177,6 +190,8 @@ def run(jobs: Sequence[Job]) -> None:
     at_once = (cfg.parallel or 1) if jobs[0].in_sweep else 1
     nproc, slots = plan_ranks(cfg, at_once, jobs)
     catch_signals()
+    for job in jobs:
+        job.jobs_at_once = at_once
     waiting = list(jobs)
     running: dict[int, LocalJob] = {}
     while running or (waiting and not signals.received):

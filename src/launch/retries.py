@@ -16,10 +16,13 @@ from pathlib import Path
 from typing import Any
 
 from muster.dist import signals
+from muster.runs import limits
 from muster.runs.files import RunError, writing
 from muster.runs.owner import dismiss
 
 from .job import Job
+
+IN_ORDER = ("completed", "interrupted", "stopped")
 
 
 @dataclass
@@ -94,6 +97,7 @@ class Retries:
         self.notes.clear()
         self.began = time.time()
         self.before = self.job.run.result()
+        self.sizes = limits.remembered(self.job.run)
 
     def should_restart(self, seen: str, node_lost: bool = False) -> bool:
         """Records the failure in result.json, and says whether the ranks are to start again.
@@ -105,8 +109,11 @@ class Retries:
         if not self.job.refused:  # The folder may be another's, which is then the refusal.
             dismiss(self.job.run.path)
         result = self.job.run.result()
-        ended_in_order = result != self.before and result["status"] in ("completed", "interrupted")
+        ended_in_order = result != self.before and result["status"] in IN_ORDER
         self.job.record_unseen_end(self.before, "failed", failure.cause)
+        if limits.remembered(self.job.run) != self.sizes and not signals.received:
+            self.record_restart("Starting again, with smaller passes.")
+            return True
         if ended_in_order or signals.received or self.job.refused or not failure.lost:
             return False
         if node_lost:

@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from typing import NamedTuple
 
 from muster.dist import signals
@@ -86,19 +87,19 @@ def on_node(node: str, *command: str) -> list[str]:
     return ["srun", "--overlap", "--export=ALL", "--input=none", *shape, *command]
 
 
-def _answers(node: str) -> bool:
+def _answers(probe: Sequence[str], node: str) -> bool:
     with suppress(subprocess.TimeoutExpired):
         env = for_some_nodes(os.environ)
-        command = on_node(node, "true")
-        done = subprocess.run(command, env=env, capture_output=True, timeout=ANSWER_SECONDS)
-        return done.returncode == 0
+        command = on_node(node, *probe)
+        seconds = ANSWER_SECONDS if probe == ("true",) else 3 * ANSWER_SECONDS  # to import torch
+        return not subprocess.run(command, env=env, capture_output=True, timeout=seconds).returncode
     return False
 
 
-def silent_nodes(nodes: Sequence[str]) -> list[str]:
-    """Those on which `true` cannot be run. SLURM itself takes minutes to give a node up."""
+def silent_nodes(nodes: Sequence[str], probe: Sequence[str] = ("true",)) -> list[str]:
+    """Those on which the command `probe` fails. SLURM itself takes minutes to give a node up."""
     with ThreadPoolExecutor(PROBES_AT_ONCE) as pool:
-        answers = list(pool.map(_answers, nodes))
+        answers = list(pool.map(partial(_answers, probe), nodes))
     return [node for node, answered in zip(nodes, answers, strict=True) if not answered]
 
 

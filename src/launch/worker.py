@@ -14,18 +14,19 @@ from dataclasses import replace
 from typing import Any
 
 from muster import dist
-from muster.dist import DistError, Identity, signals
+from muster.dist import DistError, Identity, faults, signals
 from muster.dist.monitor import marks, stacks
 from muster.dist.monitor.rollcall import exit_now, exit_soon, print_error
 from muster.dist.monitor.watchdog import Watchdog
 from muster.errors import InputError
-from muster.runs import edits, inputs, provenance, reuse
+from muster.runs import edits, inputs, limits, provenance, reuse
 from muster.runs.credentials import reveal, scrub
 from muster.runs.files import RunError, write_text
-from muster.runs.folder import KILLED, RunFolder, flatten
+from muster.runs.folder import KILLED, Paused, RunFolder, flatten
 
-from . import advice, gpus, hung
+from . import advice, gpus, hung, warming
 from .debugging import explain_quit
+from .frames import own_frames
 from .imports import load
 from .job import BAD_INPUT, FAILED, INTERRUPTED, Job
 from .logs import logging_to, notes, outlive_readers
@@ -146,6 +147,8 @@ class Worker:
             config = self.job.config
         self.job = replace(self.job, folder=folder, config=config)
         self.run = RunFolder(folder)
+        self.run.pause_at = self.job.pause_at
+        self.run.jobs_at_once = self.job.jobs_at_once
         dist.require_same("config", flatten({k: v for k, v in config.items() if k != "dist"}))
         sys.path[:0] = self.job.paths
         if self.job.setup:
@@ -217,12 +220,18 @@ class Worker:
     def record_start_of_work(self) -> None:
         """By now the task and the model have been imported, and nothing has been refused."""
         self.record_start()
+        warming.report(self.job)
         provenance.record_code(self.run.path, edits.imported_code(self.job.paths))
 
     def do(self, work: Callable[..., dict[str, float | None]], device: object) -> int:
         """Runs the job's function, and returns the exit status. Every rank must call it."""
         try:
             metrics = work(self.job.config, self.run, device)
+        except Paused:
+            if self.main:
+                self.close(status="stopped")
+                log.info(self.job.summary(f"Paused at step {self.job.pause_at}"))
+            return 0
         except signals.Interrupted as stop:
             if self.run.is_up_for_review and not self.start_is_recorded:
                 self.run.release()
@@ -259,6 +268,10 @@ class Worker:
         During start-up a refusal changes nothing, and no failure changes a completed run.
         """
         cause = scrub(cause)
+        if faults.is_kernel_bug(cause):
+            lost = []
+        elif faults.is_hardware_fault(cause) and not lost:
+            lost = [self.me.rank]
         if self.job.notes:  # A job that was asked to stop is not to start again.
             Notes(self.job.notes).write_failure(Failure(cause, [] if signals.received else [*lost]))
         notes.error(cause)
@@ -267,6 +280,7 @@ class Worker:
                 write_text(self.job.refusal_file, cause)
             if not self.run.claimed:
                 return
+            limits.remember(self.run, cause)
             untouchable = bad_input or self.run.result().get("status") == "completed"
             if self.start_is_recorded or not untouchable:
                 self.run.update(status="failed", cause=cause)
@@ -279,6 +293,14 @@ class Worker:
         trace = "" if bad_input else "".join(traceback.format_exception(error))
         if trace:
             notes.error(trace)
+        if limits.PATTERN.search(trace):  # It is expected, and the run goes on.
+            trace = "" if self.has_peers else "".join(traceback.format_exception_only(error))
+        elif trace and faults.is_hardware_fault(str(error)):
+            note = f"That is a fault of the hardware: {gpus.name_own()}. See dist.retries."
+            error.add_note(note)
+            trace += f"{note}\n"
+        elif frames := own_frames(trace):
+            error.add_note(f"In your code:\n{frames}")
         if self.has_peers:
             if dist.report(
                 error, bad_input, scrub

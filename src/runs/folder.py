@@ -44,6 +44,10 @@ def limit_of(result: Mapping[str, Any]) -> str:
     return f"on the first {limit:,} samples only" if limit else ""
 
 
+class Paused(Exception):
+    """Raised on every rank, when a run has been saved and scored at its `pause_at`."""
+
+
 class RunFolder:
     """Anyone may read. Only rank 0 writes, after `claim`."""
 
@@ -57,6 +61,8 @@ class RunFolder:
         self.skipped = self.path / "skipped.jsonl"
         self.on_progress: Callable[[], None] = lambda: None  # see `record_progress`
         self.is_up_for_review = False  # It has the result, unless the data has changed since.
+        self.pause_at: int | None = None  # the step at which a sweep stops it, to rank it
+        self.jobs_at_once = 1  # that share this machine's cores
         self._claim: Claim | None = None
         self._ticked = 0, time.monotonic()
         self._updating = threading.Lock()  # The roll call's thread records failures.

@@ -99,6 +99,8 @@ def changed_keys(old: Config, new: Config, at_default: Collection[str]) -> list[
     """Where two flat configs differ. `old` may lack a key that `new` has at its default."""
     # An older run has a secret's value, where a config now has its reference.
     changed = [key for key in old if old[key] not in (new.get(key), reveal(new.get(key)))]
+    if "eval.precision" in at_default:  # An older run has fp32, where it now follows training's.
+        changed = [key for key in changed if key != "eval.precision"]
     return changed + [key for key in new if key not in old and key not in at_default]
 
 

@@ -23,7 +23,7 @@ from muster.data.shapes import corners
 from muster.engine import InputError, Metrics, Prediction
 from muster.metrics.detection import coco_metrics
 
-from .vision import CLASS_HEAD, PhotoTask, Segmenter, detect, plain_name, require
+from .vision import CLASS_HEAD, PhotoTask, Segmenter, detect, plain_name, repeatable, require
 
 log = logging.getLogger(__name__)
 
@@ -161,7 +161,8 @@ class Detection(PhotoTask):
         return {**inputs, "labels": targets}
 
     def loss(self, model: nn.Module, batch: Any) -> tuple[Tensor, int, dict[str, Tensor]]:
-        output = model(**batch)
+        with repeatable(model):
+            output = model(**batch)
         count = len(batch["labels"])
         terms = {k: v * count for k, v in output.loss_dict.items() if k in LOSS_TERMS}
         return output.loss * count, count, terms

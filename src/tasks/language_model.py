@@ -18,6 +18,8 @@ from muster.data.formats.shard import find_files
 from muster.data.tokens import Corpus, Tokens
 from muster.engine import InputError, Metrics, Prediction, Task, require
 
+from .attention import logits_by_row
+
 log = logging.getLogger(__name__)
 
 PADDING = -100  # a target that cross_entropy ignores
@@ -206,7 +208,7 @@ class LanguageModel(Task):
     def token_losses(self, model: nn.Module, batch: Any) -> tuple[Tensor, Tensor]:
         """Each window's summed loss, and its number of targets."""
         inputs, targets = batch
-        logits = model(input_ids=inputs, use_cache=False).logits.float()
+        logits = logits_by_row(model, inputs, [inputs.shape[1]]).float()
         losses = F.cross_entropy(logits.flatten(0, 1), targets.flatten(), reduction="none")
         return losses.view(targets.shape).sum(1), (targets != PADDING).sum(1)
 

@@ -5,10 +5,8 @@ mixes tokens nowhere else, so `Runner.fit` tries it, and pads if the model fails
 """
 
 import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -18,15 +16,13 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.checkpoint import checkpoint
 
 from muster.data.dialogues import Row
-from muster.engine import require
 from muster.engine.reading.transfer import to_device
+
+from .attention import logits_by_row, uses_sdpa
 
 log = logging.getLogger(__name__)
 
-ATTENTION = "sdpa_by_row"  # the name under which transformers knows `attend`
 CHUNK = 256  # tokens whose logits exist at one time
-
-_lengths: list[int] = []  # of the rows, while a model is called on a packed batch
 
 
 @dataclass
@@ -48,34 +44,6 @@ class Packed:
         targets = np.concatenate([row.tokens[1:] for row in rows])[places]
         tensors = [torch.from_numpy(one) for one in (tokens, positions, places, targets)]
         return cls(tensors[0], tensors[1], lengths, tensors[2], tensors[3])
-
-
-class RowMasks(NamedTuple):
-    lengths: list[int]
-    masks: list[Tensor | None]  # None for a plain causal one
-
-
-@torch.compiler.disable
-def make_masks(**options: Any) -> Any:
-    """transformers' own mask, such as a sliding window, for each row as if it were alone."""
-    make = require("transformers.masking_utils", "hf").sdpa_mask
-    if not _lengths:
-        return make(**options)
-    alone = [{"q_length": size, "kv_length": size, "attention_mask": None} for size in _lengths]
-    return RowMasks(list(_lengths), [make(**options | one) for one in alone])
-
-
-@torch.compiler.disable
-def attend(module: nn.Module, query: Any, key: Any, value: Any, *args: Any, **options: Any) -> Any:
-    """transformers' own attention, for each row alone."""
-    sdpa = require("transformers.integrations.sdpa_attention", "hf").sdpa_attention_forward
-    mask, *rest = args or [options.pop("attention_mask", None)]
-    if not isinstance(mask, RowMasks):
-        return sdpa(module, query, key, value, mask, *rest, **options)
-    rows = zip(
-        *(one.split(mask.lengths, 2) for one in (query, key, value)), mask.masks, strict=True
-    )
-    return torch.cat([sdpa(module, *row, *rest, **options)[0] for row in rows], 1), None
 
 
 class Runner:
@@ -125,10 +93,7 @@ class Runner:
             tokens = pad_sequence(list(rows), batch_first=True)
             return model(input_ids=tokens, attention_mask=mask, use_cache=False).logits
         tokens = batch.tokens[None]
-        # Given no mask, transformers would wait for the device, to look for the rows itself.
-        inputs = {"attention_mask": torch.ones_like(tokens), "position_ids": batch.positions[None]}
-        with _by_row(model, batch.lengths):
-            return model(input_ids=tokens, use_cache=False, **inputs).logits
+        return logits_by_row(model, tokens, batch.lengths, position_ids=batch.positions[None])
 
     def unpadded(self, values: Tensor, batch: Packed) -> Tensor:
         if self.packs:
@@ -145,12 +110,9 @@ class Runner:
         self.chunks = self.finds_logits(model, alone)
         if not self.chunks:
             log.info("This model makes its logits in a way of its own, so they are held whole.")
-        attention = _attention_of(model)
-        self.packs = attention in ("sdpa", ATTENTION)
+        self.packs = uses_sdpa(model)
         self.packs = self.packs and self.keeps_rows_apart(model, twice, expected)
         if not self.packs:
-            if _attention_of(model) != attention:
-                model.set_attn_implementation(attention)
             log.info("This model does not keep packed rows apart, so its batches are padded.")
 
     def finds_logits(self, model: Any, batch: Packed) -> bool:
@@ -197,25 +159,6 @@ def _linear_cross_entropy(hidden: Tensor, head: Any, targets: Tensor, reduction:
     return F.linear_cross_entropy(
         hidden, head.weight, targets, linear_bias=head.bias, reduction=reduction, options=options
     )
-
-
-@contextmanager
-def _by_row(model: Any, lengths: list[int]) -> Iterator[None]:
-    # It stays set, since activation checkpointing calls attention again in the backward pass.
-    if _attention_of(model) != ATTENTION:
-        transformers = require("transformers", "hf")
-        transformers.AttentionInterface.register(ATTENTION, attend)
-        transformers.AttentionMaskInterface.register(ATTENTION, make_masks)
-        model.set_attn_implementation(ATTENTION)
-    _lengths[:] = lengths
-    try:
-        yield
-    finally:
-        _lengths.clear()
-
-
-def _attention_of(model: Any) -> str:
-    return model.config._attn_implementation
 
 
 def _are_close(found: Tensor, expected: Tensor) -> bool:

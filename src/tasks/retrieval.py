@@ -22,7 +22,7 @@ from muster.data.results import one_each
 from muster.engine import InputError, Metrics, Prediction, Step
 from muster.metrics.retrieval import retrieval_metrics
 
-from .vision import PhotoTask, load, load_weights
+from .vision import PhotoTask, load, load_weights, repeatable
 
 log = logging.getLogger(__name__)
 
@@ -75,7 +75,8 @@ class TwoTowers(nn.Module):
         return {name: encoded[name] for name in ("input_ids", "attention_mask")}
 
     def pool_images(self, pixels: Tensor) -> Tensor:
-        return self.vision_tower(pixel_values=pixels).pooler_output.flatten(1)
+        with repeatable(self):
+            return self.vision_tower(pixel_values=pixels).pooler_output.flatten(1)
 
     def pool_texts(self, tokens: dict[str, Tensor]) -> Tensor:
         """The mean over each text's tokens, as sentence-transformers takes it."""

@@ -5,13 +5,15 @@ import logging
 import re
 import unicodedata
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from PIL.Image import Image
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
 from muster import engine
 from muster.data.files import Record, some
@@ -196,3 +198,22 @@ class Segmenter(nn.Module):
             [full] = self.processor.post_process_masks(output.pred_masks.float(), *sizes)
             masks += [encode(mask) for mask in full[:, 0].cpu().numpy()]
         return masks
+
+
+class _Repeatable(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is F.interpolate and args[0].requires_grad:
+            return func(args[0].cpu().float(), *args[1:], **kwargs).to(args[0])
+        if func is F.cross_entropy and args[0].ndim > 2 and kwargs.get("reduction") != "none":
+            args = args[0].movedim(1, -1).flatten(0, -2), args[1].flatten(), *args[2:]
+        return func(*args, **kwargs)
+
+
+def repeatable(model: nn.Module) -> AbstractContextManager[Any]:
+    """In exact mode on a GPU, replaces two operations that have no deterministic form there.
+
+    They resize a vision transformer's positions, and classify a detector's boxes.
+    """
+    is_needed = torch.are_deterministic_algorithms_enabled() and next(model.parameters()).is_cuda
+    return _Repeatable() if is_needed else nullcontext()

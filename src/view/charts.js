@@ -16,6 +16,8 @@ const PARTS = [ // by their names in result.json
 
 // Plotly reads tags and links in its labels.
 const plain = (text) => String(text).replace(/[&<>]/g, (c) => ({ "&": "&amp;", "<": "&lt;", ">": "&gt;" })[c]);
+// Plotly would label 0.02 and 0.05 as 2 and 5.
+const scale = (log) => (log ? { type: "log", tickformat: ".3~g" } : { type: "linear" });
 const titled = (text) => ({ title: { text: plain(cut(text, 40)), standoff: 6, font: { size: 11 } } });
 const cutFront = (text, length) => (text.length > length ? `…${text.slice(1 - length)}` : text);
 const tooltip = (...lines) => lines.map((text) => plain(cutFront(text, TOOLTIP_WIDTH))).join("<br>");
@@ -38,7 +40,8 @@ function draw(section, charts) {
     element("h3", {}, chart.title), plots[i], chart.note ? element("p", {}, chart.note) : null)));
   $(section).hidden = !charts.length;
 
-  const touch = matchMedia("(any-pointer: coarse), (max-width: 700px)").matches; // A swipe must scroll.
+  // With no mouse, a swipe must scroll.
+  const touch = matchMedia("(pointer: coarse) and (not (any-pointer: fine)), (max-width: 700px)").matches;
   const axis = { gridcolor: "#eef0f4", zeroline: false, automargin: true, exponentformat: "e" };
   const plot = (chart, i) => Plotly.newPlot(plots[i], chart.traces, {
     margin: { l: 44, r: 14, t: 12, b: 28 },
@@ -56,13 +59,12 @@ function draw(section, charts) {
   });
 }
 
-// `entries` are {label, color}. Those beyond the palette are grey, and share one entry.
+// `entries` are {label, color}. The first few are named.
 function drawLegend(section, entries) {
-  const grey = entries.filter((entry) => entry.color === GREY);
-  const named = entries.filter((entry) => entry.color !== GREY);
-  if (grey.length) named.push({ label: `${grey.length} more`, color: GREY });
-  $(`${section} .legend`).replaceChildren(...named.map(({ label, color }) =>
-    element("span", { title: label }, swatch(color), cut(label, 120))));
+  const rest = entries.length - PALETTE.length;
+  const named = entries.slice(0, PALETTE.length).map(({ label, color }) =>
+    element("span", { title: label }, swatch(color), cut(label, 120)));
+  $(`${section} .legend`).replaceChildren(...named, ...(rest > 0 ? [element("span", {}, `${rest} more`)] : []));
 }
 
 // Values up to this size never count as diverged, however small the others are.
@@ -104,7 +106,7 @@ function placeSettings(settings, key) {
     const span = log ? Math.log(values.at(-1) / values[0]) : values.at(-1) - values[0];
     const shifted = (value, shift) => (log ? value * Math.exp(shift) : value + shift);
     return {
-      axis: { type: log ? "log" : "linear" },
+      axis: scale(log),
       at: (setting, offset) => shifted(valueOf(setting), offset * span / 50),
     };
   }
@@ -114,7 +116,7 @@ function placeSettings(settings, key) {
     const slot = (neighbours.indexOf(setting) + 0.5 + 0.6 * offset) / neighbours.length;
     return values.indexOf(valueOf(setting)) + 0.7 * (slot - 0.5);
   }
-  return { axis: { type: "linear", ...places(values.map(spell)) }, at };
+  return { axis: { type: "linear", ...places(values.map(spell), 24) }, at };
 }
 
 function settingsChart(settings, best, key, metric) {
@@ -122,12 +124,15 @@ function settingsChart(settings, best, key, metric) {
   const points = [...settings].reverse().flatMap((setting) => setting.runs.map((run, i) =>
     ({ run, setting, x: at(setting, (i + 0.5) / setting.runs.length - 0.5), y: run.metrics[metric] })));
   const size = points.length > CROWDED ? 6 : 8;
-  const hasFailed = ({ run }) => ["failed", "damaged"].includes(run.status);
+  // A stopped run's score is of an earlier step, so it has no place on this axis.
+  const hasFailed = ({ run }) => ["failed", "damaged", "stopped"].includes(run.status);
   const failed = points.filter(hasFailed);
   const scored = points.filter((point) => !hasFailed(point) && Number.isFinite(point.y));
+  const endOf = (run) => (isStopped(run) ? "stopped" : "failed");
+  const ends = unique(failed.map(({ run }) => endOf(run))).sort();
   const range = healthyRange(metric, scored.map(({ y }) => [y]));
   const means = settings.map((setting) => ({ setting, ...spread(setting.runs, metric) }))
-    .filter(({ setting, n }) => n && setting.runs.length > 1);
+    .filter(({ setting, n }) => n && setting.runs.length > 1 && !setting.stoppedAt);
 
   function symbol({ run, setting, y }) {
     if (clamp(y, range) !== y) return y > 0 ? "triangle-up" : "triangle-down";
@@ -162,17 +167,17 @@ function settingsChart(settings, best, key, metric) {
     name: "failed",
     yaxis: "y2",
     x: failed.map(({ x }) => x),
-    y: failed.map(() => 0),
-    marker: { symbol: "x-thin", size: 7, line: { color: RED, width: 2 } },
+    y: failed.map(({ run }) => ends.indexOf(endOf(run))),
+    marker: { symbol: "x-thin", size: 7, line: { color: failed.map(({ run }) => (isStopped(run) ? "#8b94a7" : RED)), width: 2 } },
     text: failed.map(({ run }) => tooltip(...aboutRun(run), run.status)),
   }];
-  const strip = { domain: [0, 0.1], tickvals: [0], ticktext: ["failed"], showgrid: false, zeroline: false, fixedrange: true };
+  const strip = { ...places(ends), domain: [0, 0.1 * ends.length], zeroline: false, fixedrange: true, automargin: true };
   return {
     title: `${metric} against ${key}`,
     note: range && "A triangle stands for a value off the chart.",
     traces: traces.filter((trace) => trace.x.length),
     x: { ...axis, ...titled(key), anchor: failed.length ? "y2" : "y" },
-    y: { domain: [failed.length ? 0.14 : 0, 1], range: range && [range.bottom, range.top] },
+    y: { domain: [failed.length ? 0.1 * ends.length + 0.04 : 0, 1], range: range && [range.bottom, range.top] },
     layout: failed.length ? { yaxis2: strip } : {},
   };
 }
@@ -200,7 +205,7 @@ function familyChart(family, members, series) {
   function valueOf(one, name) {
     return one.runs.length > 1 ? spread(one.runs, name).mean : one.runs[0].metrics[name] ?? null;
   }
-  const having = series.filter((one) => members.some((name) => valueOf(one, name) !== null)).slice(0, MOST_DOTTED);
+  const having = series.filter((one) => !comparable(one.runs).some(isStopped)).filter((one) => members.some((name) => valueOf(one, name) !== null)).slice(0, MOST_DOTTED);
   const rows = members
     .map((name) => ({ label: name.slice(family.length + 1), values: having.map((one) => valueOf(one, name)) }))
     .filter((row) => row.values.some((value) => value !== null));
@@ -248,9 +253,11 @@ function drawFamilies({ series }) {
 
 // Stacked bars, one for each label. `seconds(part)` gives their heights.
 function timeChart(title, axis, labels, seconds) {
+  // A long host name is left to the tooltip. A run's name is told by its end.
+  const tickOf = (label) => cutFront(axis === "rank" ? label.replace(/ on .{13,}/, "") : label, 20);
   return {
     title,
-    x: { type: "category", ...titled(axis) },
+    x: { type: "category", ...titled(axis), labelalias: Object.fromEntries(labels.map((label) => [plain(label), plain(tickOf(label))])) },
     y: titled("seconds"),
     layout: { barmode: "stack", bargap: labels.length < 4 ? 0.6 : 0.25 },
     traces: PARTS.map(({ part, label, color }) => ({
@@ -259,7 +266,7 @@ function timeChart(title, axis, labels, seconds) {
       x: labels.map(plain),
       y: seconds(part),
       marker: { color },
-      hovertext: labels.map((name) => tooltip(name)),
+      hovertext: labels.map((name) => tooltip(...name.match(/.{1,30}/gs))),
       hovertemplate: `%{hovertext}<br>${label}: %{y:.3~g} s<extra></extra>`,
     })),
   };

@@ -5,11 +5,15 @@ const MOST_BANDS = 12; // More runs' bands than this would hide the lines.
 
 const definedValues = (curve) => curve.mean.filter((value) => value !== null);
 
-// Whether its loss ended far above where it began.
+// Whether its loss is not finite, ended far above where it began, or never fell as a repeat's did.
 function hasDiverged(run) {
-  const curve = run.curves["train/loss"];
-  const first = curve && definedValues(curve)[0];
-  return first > 0 && run.loss > 100 * first;
+  if (run.status === "failed") return /is not finite/.test(run.cause ?? "");
+  const firstOf = ({ curves }) => curves["train/loss"] && definedValues(curves["train/loss"])[0];
+  const repeats = run.group.settings.find((numbers) => numbers.includes(runs.indexOf(run))).map((number) => runs[number]);
+  const first = lowest(repeats.map(firstOf).filter((value) => value > 0));
+  const others = repeats.filter((other) => other.step === run.step && other.loss > 0);
+  if (run.loss === null) return Object.hasOwn(run.losses, "train/loss");
+  return run.loss > 100 * first || (run.loss >= 0.9 * first && run.loss > 5 * lowest(others.map(({ loss }) => loss)));
 }
 
 // The curve's height at a step, between its points or at its nearer end.
@@ -65,7 +69,7 @@ function curveTraces(run, name, { banded, bold, range }) {
     hovertemplate: "%{meta[0]}<br>step %{x:d}%{text}: %{y:.4~g}<extra></extra>",
   });
 
-  const stopped = ["failed", "interrupted"].includes(run.status);
+  const stopped = ["failed", "interrupted", "stopped"].includes(run.status);
   const marks = [
     ["restart", "diamond", run.restarts],
     ["skipped", "triangle-down", name.startsWith("train/") ? unique(run.skips.map((skip) => skip.step)) : []],
@@ -92,7 +96,7 @@ function curveChart(name, having, winners) {
   const drawn = having.filter((run) => drawable(run).length);
   const range = healthyRange(name, drawn.map(drawable));
   const notes = [];
-  const y = { type: log ? "log" : "linear" };
+  const y = scale(log);
   if (range) {
     if (log) Object.assign(range, { bottom: range.low / 1.2, top: range.high * 1.2 });
     y.range = [range.bottom, range.top].map((end) => (log ? Math.log10(end) : end));

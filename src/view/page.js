@@ -81,8 +81,12 @@ function short(value, digits = 4) {
   return far ? rounded.toExponential() : String(rounded);
 }
 
-// A config value as text. A whole number, such as a seed, keeps all its digits.
-const spell = (value) => (Number.isInteger(value) ? String(value) : short(value));
+// A config value as text, with all its digits.
+function spell(value) {
+  if (typeof value !== "number") return String(value ?? null);
+  const size = Math.abs(value);
+  return size > 2 ** 53 || (size > 0 && size < 1e-4) ? value.toExponential() : String(value);
+}
 
 // Such as ["lr=0.1", "seed=1"]: a key is cut to its last part, unless another of the group ends alike.
 function assignments(run, keys) {
@@ -98,3 +102,5 @@ function nameRuns(some) {
   const more = names.length > 6 ? ` and ${names.length - 5} more` : "";
   return `${names.length > 1 ? "runs" : "run"} ${(more ? names.slice(0, 5) : names).join(", ")}${more}`;
 }
+
+const isSameNumber = (text, value) => [text, value].every((one) => String(one ?? "").trim()) && Number(text) === Number(value);

@@ -5,8 +5,7 @@ const ALL = "All runs";
 // `key=value` or `key=a,b` wants the whole value, of that key or of one that ends in `.key`.
 function hasValue(run, key, wanted) {
   function isWanted(value) {
-    const texts = [String(value), short(value)].map((text) => text.toLowerCase());
-    return [wanted, ...wanted.split(",")].some((one) => texts.includes(one) || (one && Number(one) === value));
+    return [wanted, ...wanted.split(",")].some((one) => one === String(value).toLowerCase() || isSameNumber(one, value));
   }
   const fields = [...Object.entries(run.config), ["status", run.status], ["run", run.label]];
   const exact = fields.filter(([name]) => name.toLowerCase() === key);
@@ -21,7 +20,7 @@ function matches(run, filter) {
     const [, key, wanted] = word.match(/^([^=]+)=(.*)$/) ?? [];
     if (key) return hasValue(run, key, wanted);
     if (Number.isFinite(Number(word))) { // A number is a run's name or a value, never a part of one.
-      return run.name.split("/").includes(word) || run.words.some((one) => one.endsWith(`=${word}`));
+      return run.name.split("/").includes(word) || run.words.some((one) => isSameNumber(word, one.split("=").at(-1)));
     }
     return [run.name, run.status, run.note, ...run.words].join(" ").toLowerCase().includes(word);
   });
@@ -59,7 +58,7 @@ function currentView() {
     shown,
     rankings,
     elsewhere: runs.filter((run) => !groups.includes(run.group)),
-    series: assignColours(rankings, shown),
+    series: seriesOf(rankings),
     metric: offer("metric", metrics.map((name) => [name, name]), metrics[0]),
   };
 }
@@ -102,6 +101,7 @@ for (const group of report.groups) {
     run.words = assignments(run, [...group.keys, ...group.repeats]);
   }
 }
+assignColours();
 document.title = report.title;
 $("#title").textContent = report.title;
 $("#subtitle").textContent = `${report.tally} · as of ${report.time}`;

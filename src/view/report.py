@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import math
 import os
 import time
 from collections import defaultdict
@@ -34,7 +35,8 @@ Details = dict[str, Any]
 
 def _for_page(value: Any) -> Any:
     """A number stays one if JavaScript can hold it. Anything else becomes text."""
-    if value is None or (type(value) in (int, float) and abs(value) < 2**53):
+    limit = {int: 2**53, float: math.inf}.get(type(value))
+    if value is None or (limit and abs(value) < limit):
         return value
     return json.dumps(value) if isinstance(value, bool) else str(value)
 

@@ -2,16 +2,23 @@
 
 const PALETTE = ["#3a6fd8", "#e8862a", "#2a9d6f", "#d6455d", "#8a5cd0", "#1fa7c4", "#a9742f",
   "#d667b8", "#7a9a1f", "#27304a"];
-const GREY = "#b9c0cc";
 const SIGNIFICANT = 0.05;
 const FEW_RUNS = 6; // Up to so many, even repeats each get a colour of their own.
 const LARGE_FAMILY = 16;
 
 const isFinished = (run) => run.status === "completed";
 
-// The mean, the sample standard deviation and the count, over the finished runs that have the metric.
+const isStopped = (run) => run.status === "stopped";
+
+// The completed runs. If there are none, those that halving stopped furthest on.
+function comparable(some) {
+  const furthest = highest(some.filter(isStopped).map((run) => run.step));
+  return some.filter(some.some(isFinished) ? isFinished : (run) => isStopped(run) && run.step === furthest);
+}
+
+// The mean, the sample standard deviation and the count, over the comparable runs that have the metric.
 function spread(some, metric, field = "metrics") {
-  const values = some.filter(isFinished).map((run) => run[field][metric]).filter(Number.isFinite);
+  const values = comparable(some).map((run) => run[field][metric]).filter(Number.isFinite);
   const n = values.length;
   const mean = n ? sum(values) / n : null;
   if (n < 2) return { n, mean, std: null };
@@ -43,9 +50,10 @@ function welch(a, b) {
 
 // Which runs a setting's mean leaves out, such as ["1 failed"].
 function leftOut(setting) {
-  const missing = setting.runs.filter((run) => !isFinished(run)
+  const kept = comparable(setting.runs);
+  const missing = setting.runs.filter((run) => !kept.includes(run)
     || (run.objective && !Number.isFinite(run.metrics[run.objective])));
-  const why = (run) => (isFinished(run) ? `without ${run.objective}` : run.status);
+  const why = (run) => (kept.includes(run) ? `without ${run.objective}` : run.status);
   return [...groupBy(missing, why)].map(([reason, some]) => `${some.length} ${reason}`);
 }
 
@@ -57,7 +65,8 @@ function describeSetting(group, members) {
   const score = result.n ? Number(result.mean.toPrecision(12)) * (mode === "min" ? -1 : 1) : null;
   const words = assignments(first, group.keys);
   const label = words.length ? words.join(" ") : nameRuns(members);
-  return { runs: members, words, label, objective, mode, result, score };
+  const stoppedAt = comparable(members).find(isStopped)?.step ?? null;
+  return { runs: members, words, label, objective, mode, result, score, stoppedAt };
 }
 
 // A group's settings among the shown runs, best mean first. `p` tests each against the best.
@@ -66,30 +75,50 @@ function rankSettings(group, shown) {
     .map((numbers) => numbers.map((number) => runs[number]).filter((run) => shown.has(run)))
     .filter((members) => members.length)
     .map((members) => describeSetting(group, members));
-  const scored = settings.filter((setting) => setting.score !== null).sort((a, b) => b.score - a.score);
+  const byScore = settings.filter((setting) => setting.score !== null).sort((a, b) => b.score - a.score);
+  const scored = byScore.filter((setting) => setting.stoppedAt === null);
+  const stopped = byScore.filter((setting) => setting.stoppedAt !== null).sort((a, b) => b.stoppedAt - a.stoppedAt);
   const best = settings.length > 1 ? scored[0] : undefined;
   for (const setting of scored.slice(1)) setting.p = welch(best.result, setting.result);
-  return { group, best, scored, settings: unique([...scored, ...settings]) };
+  return { group, best, scored, stopped, settings: unique([...scored, ...stopped, ...settings]) };
 }
 
-// Colours the shown runs, by setting where there are many. Returns the legend's entries, best first.
-function assignColours(rankings, shown) {
-  // Of several sweeps, the best of each come first.
-  const settings = rankings
-    .flatMap((ranking) => ranking.settings.map((setting, place) => ({ ...setting, place })))
-    .sort((a, b) => a.place - b.place);
-  for (const setting of rankings.length > 1 ? settings : []) {
-    if (setting.words.length) setting.label = `${setting.runs[0].group.name}: ${setting.label}`;
-  }
-  const bySetting = shown.length > FEW_RUNS && settings.length > 1 && settings.length < shown.length;
-  const ofRun = (run) => ({ runs: [run], label: [`run ${run.label}`, ...run.words.slice(0, 4)].join(" ") });
-  const series = bySetting ? settings : settings.flatMap((setting) => setting.runs.map(ofRun));
-  for (const run of runs) run.color = GREY;
-  series.forEach((one, rank) => {
-    one.color = PALETTE[rank] ?? GREY;
-    for (const run of one.runs) run.color = one.color;
+// Past the palette, pale hues that lie far from those before them.
+function colourAt(place) {
+  const channel = (shift) => Math.round(175 + 45 * Math.cos(place * 2.4 + shift)).toString(16);
+  return PALETTE[place] ?? `#${[0, 2.1, 4.2].map(channel).join("")}`;
+}
+
+// Gives each run its colour, once, whatever is shown later. Among many, a setting's repeats share one.
+function assignColours() {
+  let place = 0;
+  const rankings = report.groups.map((group) => rankSettings(group, new Set(runs)));
+  rankings.forEach(({ group, settings }) => {
+    const count = group.runs.length;
+    group.bySetting = count > FEW_RUNS && settings.length > 1 && settings.length < count;
+    const series = settings.flatMap((setting) => (group.bySetting ? [setting.runs] : setting.runs.map((run) => [run])));
+    // The first of each group get the palette, from where the last group's ended.
+    series.forEach((members, i) => {
+      const color = colourAt(i < PALETTE.length ? (place + i) % PALETTE.length : i);
+      for (const run of members) run.color = color;
+    });
+    place += Math.min(series.length, PALETTE.length / 2);
   });
-  return series;
+}
+
+// The legend's entries, best first. Of several sweeps, the best of each come first.
+function seriesOf(rankings) {
+  const ofRun = (run) => ({ runs: [run], label: [`run ${run.label}`, ...run.words.slice(0, 4)].join(" ") });
+  function entries(group, setting) {
+    const isNamed = rankings.length > 1 && setting.words.length;
+    if (!group.bySetting) return setting.runs.map(ofRun);
+    return [{ runs: setting.runs, label: isNamed ? `${group.name}: ${setting.label}` : setting.label }];
+  }
+  return rankings
+    .flatMap(({ group, settings }) => settings.map((setting, place) => ({ group, setting, place })))
+    .sort((a, b) => a.place - b.place)
+    .flatMap(({ group, setting }) => entries(group, setting))
+    .map((one) => ({ ...one, color: one.runs[0].color }));
 }
 
 // `AP/person` is of the family `AP`, since `AP` is a metric too, or since there are so many like it.

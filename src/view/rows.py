@@ -41,6 +41,19 @@ def swept_columns(values: dict[str, Any]) -> dict[str, Any]:
     return {f"config.{key}" if key in OWN_COLUMNS else key: value for key, value in values.items()}
 
 
+def as_given(values: dict[str, Any]) -> dict[str, Any]:
+    """`swept_columns` for a terminal, where a number would be cut to four digits."""
+    columns = swept_columns(values)
+    return {
+        key: spell(value) if isinstance(value, float) else value for key, value in columns.items()
+    }
+
+
+def spell(value: Any) -> str:
+    """A config value with all its digits."""
+    return repr(value).removesuffix(".0") if isinstance(value, float) else format_value(value)
+
+
 def mean_and_std(spread: Spread) -> str:
     if spread.std is None:
         return format_value(spread.mean)
@@ -54,7 +67,7 @@ def format_runs(runs: list[Run], metrics: list[str]) -> str:
     rows = [
         {
             **({"job": run.path.name} if run.sweep else {"run": run.path}),
-            **swept_columns(swept | run.values),
+            **as_given(swept | run.values),
             "status": run.status,
             "step": f"{run.step}/{run.max_steps}" if run.max_steps else run.step,
             "epoch": run.epoch,
@@ -88,12 +101,12 @@ def format_settings(settings: list[Setting], repeats: list[str], metrics: list[s
     swept = dict.fromkeys(key for setting in settings for key in setting.values)
     rows = []
     for setting in settings:
-        row = swept_columns(swept | setting.values)
+        row = as_given(swept | setting.values)
         row["finished"] = f"{len(setting.finished)}/{len(setting.runs)}"
         for name in metrics:
             spread = setting.spread(name)
             cell = mean_and_std(spread)
-            if 0 < spread.n < len(setting.finished):
+            if 0 < spread.n < len(setting.counted):
                 cell += f" (n={spread.n})"
             row[name] = cell
         if setting.note:

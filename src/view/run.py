@@ -178,7 +178,7 @@ def _fill(run: Run) -> None:
     if not (run.path / "result.json").exists():
         return
     result = folder.state()
-    if result["status"] not in ("running", "completed", "interrupted", "failed"):
+    if result["status"] not in ("running", "completed", "stopped", "interrupted", "failed"):
         raise ValueError(f"unknown status {result['status']}")
     run.status = result["status"]
     run.command = str(result.get("command", "train"))

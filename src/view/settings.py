@@ -1,5 +1,6 @@
 """Repeats are one setting: runs that differ only in their seed, or in a key named in `repeats`."""
 
+import math
 import statistics
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
@@ -31,13 +32,23 @@ class Setting:
         return [run for run in self.runs if run.status == "completed"]
 
     @property
+    def counted(self) -> list[Run]:
+        """The runs that its means are of."""
+        return comparable(self.runs)
+
+    @property
+    def stopped_at(self) -> int | None:
+        """The step of its means, if halving has stopped it."""
+        return next((run.step for run in self.counted if run.status == "stopped"), None)
+
+    @property
     def scored(self) -> list[Run]:
         """The finished runs whose objective is defined."""
         return [run for run in self.finished if score(run) is not None]
 
     def spread(self, column: str) -> Spread:
-        """Over the finished runs in which that metric, such as `eval/loss`, is defined."""
-        values = [run.value(column) for run in self.finished]
+        """Over the counted runs in which that metric, such as `eval/loss`, is defined."""
+        values = [run.value(column) for run in self.counted]
         defined = [float(value) for value in values if value is not None]
         mean = statistics.mean(defined) if defined else None
         std = statistics.stdev(defined) if len(defined) > 1 else None
@@ -46,26 +57,41 @@ class Setting:
     @property
     def note(self) -> str:
         """Says whether it won, and which of its runs the mean leaves out."""
-        left_out = Counter(run.status for run in self.runs if run.status != "completed")
-        for run in self.finished:
+        counted = self.counted
+        left_out = Counter(run.status for run in self.runs if run not in counted)
+        for run in counted:
             if run.objective and score(run) is None:
                 left_out[f"without {run.objective}"] += 1
         parts = ["best"] if self.best else []
+        if self.stopped_at:
+            parts.append(f"stopped at step {self.stopped_at}")
         return "; ".join(parts + [f"{count} {why}" for why, count in left_out.items()])
 
 
+def comparable(runs: list[Run]) -> list[Run]:
+    """The completed runs. If there are none, the stopped ones that got furthest."""
+    stopped = [run for run in runs if run.status == "stopped"]
+    furthest = max((run.step or 0 for run in stopped), default=0)
+    completed = [run for run in runs if run.status == "completed"]
+    return completed or [run for run in stopped if run.step == furthest]
+
+
 def score(run: Run) -> float | None:
-    """A completed run's objective, signed so that more is better."""
+    """A completed or stopped run's objective, signed so that more is better."""
     value = run.metrics.get(run.objective or "")
-    if value is None or run.status != "completed":
+    if value is None or run.status not in ("completed", "stopped"):
         return None
     return -value if run.mode == "min" else value
 
 
-def best_first(runs: list[Run]) -> tuple[bool, float]:
-    """A sort key, by the mean score of these runs. With no score they come last."""
+def best_first(runs: list[Run]) -> tuple[bool, float, float]:
+    """A sort key: by how far these runs got, then by their mean score. With none they come last."""
+    runs = comparable(runs)
     scores = [value for value in map(score, runs) if value is not None]
-    return (False, -statistics.mean(scores)) if scores else (True, 0)
+    if not scores:
+        return True, 0, 0
+    reached = math.inf if runs[0].status == "completed" else runs[0].step or 0
+    return False, -reached, -statistics.mean(scores)
 
 
 def repeat_keys(config: dict[str, Any]) -> list[str]:

@@ -16,8 +16,9 @@ function headToHead(best, second, repeats) {
   return shared.length > 1 ? ` It is ahead in ${won.length} of ${shared.length} shared repeats.` : "";
 }
 
-function judgeNoise({ group, scored }) {
+function judgeNoise({ group, scored, stopped }) {
   const [best, second] = scored;
+  if (!second && stopped.length) return line("", `Halving stopped ${counted(stopped.length, "other setting")} on earlier scores.`);
   if (!second) return line("", "No other setting has a result to compare.");
   const changes = second.words.filter((word) => !best.words.includes(word));
   const isVariant = changes.length > 0 && changes.length < second.words.length;
@@ -26,6 +27,7 @@ function judgeNoise({ group, scored }) {
   if (best.score === second.score) return line("", strong("A tie "), `with ${rival}.`);
 
   const lead = `It leads ${rival} by ${short(best.score - second.score, 2)}.`;
+  if (second.runs.some(hasDiverged)) return line("", strong("The second has diverged. "), lead);
   if (second.p === null) {
     let why = "To measure it, sweep seed=0,1,2 as well.";
     if (group.repeats.length) why = "Measuring it takes two finished runs of each.";
@@ -41,6 +43,7 @@ function judgeNoise({ group, scored }) {
 function warnOfMissing({ best, scored }) {
   const missing = leftOut(best).join(", ");
   const hasFailures = (setting) => setting.runs.some((run) => run.status === "failed");
+  if (best.runs.some((run) => isFinished(run) && hasDiverged(run))) return line("warning", "It has diverged in a run.");
   if (!missing) return null;
   if (!hasFailures(best)) return line("warning", `Its mean leaves out ${missing}.`);
   const steady = scored.find((setting) => !hasFailures(setting));
@@ -125,7 +128,7 @@ function troublesOf(run) {
   if (["failed", "damaged", "interrupted"].includes(run.status)) {
     add(run.status, run.cause ?? "No cause was recorded.", run.status);
   } else if (hasDiverged(run)) {
-    add("diverged", `Its loss rose to ${short(run.loss)}.`, "failed");
+    add("diverged", run.loss === null ? "Its loss is not finite." : `Its loss rose to ${short(run.loss)}.`, "failed");
   }
   for (const [count, noun] of [[run.skipped_steps, "step"], [run.skipped_samples, "sample"]]) {
     const cause = run.skips.find((skip) => skip.what.startsWith(`skipped ${noun}`))?.cause;
@@ -140,9 +143,21 @@ function troublesOf(run) {
   return troubles;
 }
 
-// Runs that suffered alike, but for the numbers in the message, share one entry. The worst come first.
+// A message less what differs from job to job: who raised it, numbers, samples, paths and advice.
+function gist(text) {
+  if (/is not finite/.test(firstLine(text))) return "not finite";
+  return firstLine(text)
+    .replace(/^rank \d+ on \S+( \(pid [^)]*\))?( raised)? | \[rank \d+ on .*\]$/g, "")
+    .split(". ")[0]
+    .replace(/\S*\/\S+/g, "path")
+    .replace(/0x[\da-f]+|-?\d[\d.e+-]*|-?\b(nan|inf)\b/g, "0")
+    .replace(/0(, 0)+/g, "0")
+    .replace(/\.$/, "");
+}
+
+// Runs that suffered alike share one entry. The worst come first.
 function drawProblems({ shown, elsewhere }) {
-  const likeness = (trouble) => `${trouble.kind} ${firstLine(trouble.text).replace(/\d[\d.e+-]*|\b(nan|inf)\b/g, "0")}`;
+  const likeness = (trouble) => `${trouble.kind} ${gist(trouble.text)}`;
   const alike = [...groupBy(shown.flatMap(troublesOf), likeness).values()];
   const isMild = ([trouble]) => trouble.status === "interrupted";
   alike.sort((a, b) => isMild(a) - isMild(b) || b.length - a.length);

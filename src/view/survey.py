@@ -75,7 +75,7 @@ def find(*roots: Path) -> list[Run]:
 def _may_be_queued(run: Run) -> bool:
     with suppress(OSError):
         submitted = (run.path / "slurm" / "submitted.json").stat().st_mtime
-        if run.status == "completed":  # Unless it was submitted again, for more steps.
+        if run.status in ("completed", "stopped"):  # Unless it was submitted again, for more steps.
             return submitted > (run.path / "result.json").stat().st_mtime
         return run.status in ("waiting", "interrupted", "failed")
     return False

@@ -2,18 +2,21 @@
 
 from muster.runs.sweep import Sweep
 
-from .rows import format_settings, mean_and_std, short_note, swept_columns, tally
+from .rows import as_given, format_settings, mean_and_std, short_note, spell, tally
 from .run import Run, metric_columns, read
 from .settings import Setting, best_first, rank_settings, sweep_jobs, varied_repeats
-from .table import counted, format_table, format_value, harmless
+from .table import counted, format_table, harmless
 
 METRICS_SHOWN = 5
 
 
 def _format_jobs(runs: list[Run], metrics: list[str]) -> str:
     rows = []
+    has_stopped = any(run.status == "stopped" for run in runs)
     for run in runs:
-        row = {"job": run.path.name, **swept_columns(run.values), "status": run.status}
+        row = {"job": run.path.name, **as_given(run.values), "status": run.status}
+        if has_stopped:
+            row["step"] = run.step
         for column in metrics:
             name = column.removeprefix("eval/")
             row[column if name in row or name in metrics else name] = run.value(column)
@@ -25,7 +28,7 @@ def _format_jobs(runs: list[Run], metrics: list[str]) -> str:
 
 def _announce(best: Setting) -> str:
     """The winner in a few words, since a long table of jobs pushes the settings off the screen."""
-    values = " ".join(f"{key}={format_value(value)}" for key, value in best.values.items())
+    values = " ".join(f"{key}={spell(value)}" for key, value in best.values.items())
     objective = str(best.scored[0].objective)
     counts = f"{len(best.scored)} of {counted(len(best.runs), 'run')}"
     result = mean_and_std(best.spread(f"eval/{objective}"))

@@ -4,15 +4,16 @@ const FEW_METRICS = 4;
 const FEW_KEYS = 6;
 const FEW_LOSSES = 3;
 
-// Fills a sortable table, less its empty columns. A column is {name, value, show, className}:
-// `value(item)` sorts, and `show(item)` is what the cell holds if not that.
+// Fills a sortable table, less its empty columns. A column is {name, value, show, className, tier}:
+// `value(item)` sorts, within each `tier(item)`, and `show(item)` is what the cell holds if not that.
 function drawTable(id, allColumns, items, rowClass = () => "") {
   const columns = allColumns.filter((column, i) => i === 0 || items.some((item) => column.value(item) != null));
   const order = state.get(id); // Such as "+step".
   const sign = order.startsWith("-") ? -1 : 1;
   const sorter = columns.find((column) => column.name === order.slice(1));
   const known = sorter ? items.filter((item) => sorter.value(item) != null) : [];
-  known.sort((a, b) => sign * compare(sorter.value(a), sorter.value(b)));
+  const tier = (item) => sorter.tier?.(item) ?? 0;
+  known.sort((a, b) => tier(b) - tier(a) || sign * compare(sorter.value(a), sorter.value(b)));
 
   function heading(column, i) {
     const next = column === sorter && sign > 0 ? "-" : "+";
@@ -36,6 +37,10 @@ function drawTable(id, allColumns, items, rowClass = () => "") {
 
 const swatch = (color) => element("span", { className: "swatch", style: `background: ${color}` });
 
+// Scores of different steps are never sorted together. `step` is null for those of a run's end.
+const tierOf = (step) => step ?? Number.MAX_SAFE_INTEGER;
+const atStep = (step) => (step === null ? "" : ` at step ${step}`);
+
 const exactColumn = (name, value) => ({ name, value, show: (item) => spell(value(item)) });
 
 // The first metrics, and the one that the reader chose.
@@ -46,16 +51,21 @@ function drawSettingsTable({ group, settings, best, scored }, metric) {
   const ofMetric = (split, field) => (name) => ({
     name: `${split}/${name}`,
     value: (setting) => spread(setting.runs, name, field).mean,
+    tier: (setting) => tierOf(setting.stoppedAt),
     show(setting) {
       const result = spread(setting.runs, name, field);
-      return meanAndStd(result) + (result.n < finished(setting) ? ` (n=${result.n})` : "");
+      const count = result.n < comparable(setting.runs).length ? ` (n=${result.n})` : "";
+      return meanAndStd(result) + count + atStep(setting.stoppedAt);
     },
   });
   const finished = (setting) => setting.runs.filter(isFinished).length;
   function note(setting) {
     const parts = leftOut(setting);
     if (setting === best) parts.unshift("best");
-    if (setting.p >= SIGNIFICANT) parts.push("within noise of the best");
+    if (setting.stoppedAt) parts.unshift("stopped");
+    const diverged = setting.runs.filter(hasDiverged).length;
+    if (diverged) parts.push(`diverged in ${counted(diverged, "run")}`);
+    else if (setting.p >= SIGNIFICANT && !best.runs.some(hasDiverged)) parts.push("within noise of the best");
     return parts.join("; ") || null;
   }
   function name(setting) {
@@ -127,8 +137,14 @@ function drawRuns({ scope, matching, groups, rankings, metric }) {
 
   const name = (run) => element("label", {}, tickBox(`tick-${runs.indexOf(run)}`, [run], unticked), swatch(run.color), run.label);
   const status = (run) => element("span", { className: `status ${run.status}` }, run.status);
+  const stepOf = (run) => (isStopped(run) ? run.step : null);
   // Status and objective come first, so that a phone shows them however many keys there are.
-  const metrics = shown.metrics.map((one) => ({ name: `eval/${one}`, value: (run) => run.metrics[one] }));
+  const metrics = shown.metrics.map((one) => ({
+    name: `eval/${one}`,
+    value: (run) => run.metrics[one],
+    tier: (run) => tierOf(stepOf(run)),
+    show: (run) => short(run.metrics[one]) + atStep(stepOf(run)),
+  }));
   const tests = shown.tests.map((one) => ({ name: `test/${one}`, value: (run) => run.test_metrics[one] }));
   drawTable("runs", [
     { name: "run", value: (run) => run.label, show: name, before: tickBox("tick-all", matching, unticked) },
@@ -157,7 +173,7 @@ function drawEvents({ shown }) {
   const cutShort = shown.filter((run) => run.skips.length < run.skipped_steps + run.skipped_samples);
   $("#events .bar p").textContent = cutShort.length ? `skipped.jsonl has the later skips of ${nameRuns(cutShort)}.` : "";
   drawTable("happened", [
-    { name: "run", value: (event) => event.run.label },
+    { name: "run", value: (event) => event.run.label, show: (event) => element("span", {}, event.run.label) },
     exactColumn("step", (event) => event.step),
     { name: "event", value: (event) => event.what },
     { name: "cause", value: (event) => event.cause, show: (event) => firstLine(event.cause), className: "prose" },

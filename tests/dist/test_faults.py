@@ -10,10 +10,10 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as td
-from dist.faults import assert_survivors_fail, hold_gil, named, strike
 
 import support
 from dist import bodies
+from dist.faults import assert_survivors_fail, hold_gil, named, strike
 from muster import dist
 
 slow = pytest.mark.slow

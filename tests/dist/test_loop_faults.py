@@ -2,10 +2,10 @@
 
 import psutil
 import pytest
-from dist.faults import assert_survivors_fail, named
 
 import support
 from dist import bodies
+from dist.faults import assert_survivors_fail, named
 
 slow = pytest.mark.slow
 TIMEOUT = 8  # It also limits how far apart the ranks may start, on a busy machine.

@@ -7,10 +7,10 @@ import time
 from pathlib import Path
 
 import pytest
-from dist.faults import HOST, assert_survivors_fail, named
 
 import support
 from dist import bodies
+from dist.faults import HOST, assert_survivors_fail, named
 from muster import dist
 
 pytestmark = pytest.mark.slow

@@ -9,7 +9,17 @@ from .reading import Checkpoint, OpenCheckpoint
 
 # state.json has a part under its name, except that the entries of these lie side by side: under
 # "loop", which is read first, or at the top. The weights are loaded before the model is sharded.
-IN_LOOP = ("loop", "data", "modes", "batches", "log", "targets", "bad_samples", "bad_steps")
+IN_LOOP = (
+    "loop",
+    "threads",
+    "data",
+    "modes",
+    "batches",
+    "log",
+    "targets",
+    "bad_samples",
+    "bad_steps",
+)
 AT_TOP = ("weights", "optimizers")
 
 

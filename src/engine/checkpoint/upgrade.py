@@ -14,6 +14,7 @@ SET_UP_FLAGS = ("_output_capturing_hooks_installed", "attention_type")
 LOOP: dict[str, Any] = {
     "keyed_order": False,  # Every dataset was shuffled in a table, whatever its size.
     "frozen_groups_last": True,  # An optimizer's groups with nothing to train came last.
+    "threads": [None, 1],  # on any number of ranks
     "built_options": None,
     "eval_modules": None,
     "positions": None,

@@ -12,7 +12,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from muster import dist
-from muster.engine.guards.fingerprints import fingerprints, joint_fingerprints
+from muster.engine.guards.fingerprints import joint_fingerprints, lasting_fingerprints
 from muster.engine.lazy.deferred import cut, defer
 from muster.engine.parts.layout import Layout
 from muster.errors import InputError
@@ -72,7 +72,7 @@ def read_weights_here(path: Path, verify: bool = True) -> Weights:
         _require_whole(checkpoint, checkpoint.damage())
     weights = _open(path, checkpoint)
     if verify:
-        _verify_frozen(weights, fingerprints)
+        _verify_frozen(weights, lasting_fingerprints)
     return weights
 
 
@@ -81,7 +81,7 @@ def _open_together(open_here: Callable[[], Weights], verify: bool, layout: Layou
     if dist.is_main_process():
         weights = open_here()
         if verify and not layout.is_sharded:
-            _verify_frozen(weights, fingerprints)
+            _verify_frozen(weights, lasting_fingerprints)
     weights = broadcast_deferred(weights, layout)
     weights.device = layout.device
     if verify and layout.is_sharded:

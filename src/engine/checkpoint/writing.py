@@ -13,17 +13,17 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
+import torch
 
 from muster import dist
 from muster.disk import sync
 from muster.engine.guards.finite import NotFinite, is_finite
 from muster.engine.parts.layout import Layout, is_shard, local_part
-from muster.engine.reading.transfer import HostCopies
 from muster.runs.files import RunError, replacing, write_json, writing
 from muster.runs.folder import RunFolder
 
 from .reading import FORMAT, published, step_of
+from .staging import Staging
 from .streaming import write_tensors
 from .tensorfile import encode
 
@@ -47,8 +47,8 @@ class Checkpointer:
         self.regular = deque(path for path in paths if path not in self.interims)
         self.rank = dist.get_rank()
         self.shards = layout.writers
-        self.staged: dict[str, Tensor] = {}
-        self.thread = ThreadPoolExecutor(1, "checkpoint")
+        self.staging = Staging(layout.device)
+        self.thread = ThreadPoolExecutor(1, "checkpoint", _take_device, (layout.device,))
         self.pending: list[Future[None]] = []
         # When another rank fails, a save that is under way may still land.
         dist.on_failure(lambda cause: wait(self.pending, timeout=2.5))
@@ -67,18 +67,17 @@ class Checkpointer:
         self.interim = interim
         if self.rank >= self.shards:
             return
-        reusable = self.staged
-        self.staged = {}
-        copies = HostCopies()
+        tensors = {}
 
         def stage(key: str, tensor: Any) -> list[Any]:
             sharded = _is_split_by_rows(key, tensor)
             if sharded or self.rank == 0:
-                self.staged[key] = copies.start(local_part(tensor), reusable.get(key))
+                tensors[key] = local_part(tensor)
             return [key, sharded]
 
         stored = {"shards": self.shards, "state": encode(state, stage)}
-        self.pending.append(self.thread.submit(self._write, step, stored, finite, copies))
+        self.staging.start(tensors)
+        self.pending.append(self.thread.submit(self._write, step, stored, finite))
 
     def is_overdue(self, minutes: float | None) -> bool:
         """Whether so many minutes have passed since the last save."""
@@ -116,12 +115,10 @@ class Checkpointer:
         self.thread.shutdown(wait=dist.get_world_size() == 1)
 
     @dist.watched("writing a checkpoint")
-    def _write(
-        self, step: int, stored: dict[str, Any], finite: Mapping[str, str], copies: HostCopies
-    ) -> None:
-        copies.wait()
+    def _write(self, step: int, stored: dict[str, Any], finite: Mapping[str, str]) -> None:
+        staged = self.staging.wait()
         for key, advice in finite.items():
-            if key in self.staged and not is_finite(self.staged[key]):
+            if key in staged and not is_finite(staged[key]):
                 what = f"{key.partition('/')[2]} is not finite after step {step}"
                 raise NotFinite(what, step, self.run, advice)
         path = self.run.checkpoint(step)
@@ -130,7 +127,7 @@ class Checkpointer:
             try:
                 draft.mkdir(parents=True, exist_ok=True)
                 file = draft / f"rank{self.rank}.safetensors"
-                crc = write_tensors(file, self.staged)
+                crc = write_tensors(file, staged)
                 sync(file)
                 if self.rank == 0:
                     self._publish(step, draft, stored, {file.name: crc})
@@ -191,6 +188,12 @@ class Checkpointer:
         for path in [*surplus, *outdated]:
             if path.name != best and path.exists():
                 _remove(path)
+
+
+def _take_device(device: torch.device) -> None:
+    """A new thread starts on GPU 0, where it would make a context."""
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
 
 
 def require_storable(state: dict[str, Any]) -> None:

@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import zlib
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
@@ -14,6 +15,7 @@ from muster.engine.parts.layout import is_shard
 
 K = TypeVar("K")
 
+COLUMNS = 1021  # a prime, so that moving whole rows of a matrix shows
 CHUNK = 1 << 17  # words; small enough for a CPU's cache
 
 
@@ -24,11 +26,8 @@ def _factors(device: torch.device) -> Tensor:
     return torch.frombuffer(noise, dtype=torch.int64).to(device)
 
 
-def _chunk_sums(tensor: Any, offset: int = 0) -> Tensor:
-    """Each 32-bit word times its own factor, summed exactly. Any change shows, a swap too.
-
-    `offset` says how many bytes into a larger tensor this one lies. The sums of its parts add up.
-    """
+def _words(tensor: Any, offset: int = 0) -> Tensor:
+    """This rank's part as 32-bit words. It lies `offset` bytes into a larger tensor."""
     local = tensor.to_local() if is_shard(tensor) else read(tensor)
     if local.layout != torch.strided:
         local = local.to_sparse().coalesce().values()
@@ -37,8 +36,38 @@ def _chunk_sums(tensor: Any, offset: int = 0) -> Tensor:
         before = octets.new_zeros(offset % 4)
         after = octets.new_zeros(-(offset + len(octets)) % 4)
         octets = torch.cat([before, octets, after])
-    factors = _factors(octets.device)
-    words = octets.view(torch.int32) if len(octets) else factors[:0]
+    return octets.view(torch.int32) if len(octets) else octets.int()
+
+
+def fingerprints(tensors: Mapping[K, Tensor]) -> dict[K, str]:
+    """A quick digest of each tensor, or of this rank's shard of it, that is never stored.
+
+    The words are summed in columns, in one pass. It waits for the device once.
+    """
+    by_device: dict[torch.device, dict[K, Tensor]] = {}
+    for key, tensor in tensors.items():
+        words = _words(tensor)
+        whole = len(words) - len(words) % COLUMNS
+        if whole:
+            sums = words[:whole].view(-1, COLUMNS).sum(0, dtype=torch.int32)
+            words = torch.cat([sums, words[whole:]])
+        by_device.setdefault(words.device, {})[key] = words
+        dist.advance()
+    found = {}
+    for own in by_device.values():
+        parts = torch.cat(list(own.values())).cpu().split(list(map(len, own.values())))
+        for key, part in zip(own, parts, strict=True):
+            found[key] = _digest(tensors[key], [zlib.crc32(part.numpy().data)])
+    return {key: found[key] for key in tensors}
+
+
+def _chunk_sums(tensor: Any, offset: int = 0) -> Tensor:
+    """Each 32-bit word times its own factor, summed exactly. Any change shows, a swap too.
+
+    `offset` says how many bytes into a larger tensor this one lies. The sums of its parts add up.
+    """
+    words = _words(tensor, offset)
+    factors = _factors(words.device)
     products = torch.empty_like(factors[: len(words)])  # Fresh memory is slow to touch.
     start = offset // 4 % CHUNK
     sums = []
@@ -55,14 +84,14 @@ def _digest(tensor: Tensor, sums: list[int]) -> str:
     return hashlib.blake2b(content.encode(), digest_size=8).hexdigest()
 
 
-def fingerprints(tensors: Mapping[K, Tensor]) -> dict[K, str]:
-    """A digest of each tensor, or of this rank's shard of it. It waits for the device."""
+def lasting_fingerprints(tensors: Mapping[K, Tensor]) -> dict[K, str]:
+    """A digest of each tensor, as checkpoints store it."""
     sums = {key: _chunk_sums(tensor) for key, tensor in tensors.items()}
     return {key: _digest(tensor, sums[key].tolist()) for key, tensor in tensors.items()}
 
 
 def joint_fingerprints(tensors: Mapping[str, Any]) -> dict[str, str]:
-    """The `fingerprints` of whole tensors, on any number of ranks. Every rank must call it.
+    """The `lasting_fingerprints` of whole tensors, on any number of ranks. Every rank must call it.
 
     Of a sharded or deferred one, each rank looks only at its own rows. Of others, rank 0's count.
     """

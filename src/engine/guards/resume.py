@@ -62,7 +62,7 @@ class ResumeGuard(Observer):
         if settings.guards.resume and dist.is_main_process():
             self.conditions = {
                 "layout": _layout(settings, device) | {"length": length},
-                "machine": _machine(settings),
+                "machine": _machine(),
                 "code": edits.imported_code([]),
                 "libraries": _libraries(),
             }
@@ -145,9 +145,12 @@ def _layout(settings: TrainSettings, device: torch.device) -> dict[str, Any]:
     }
 
 
-def _machine(settings: TrainSettings) -> dict[str, Any]:
+def _machine() -> dict[str, Any]:
     """What decides how a CPU rounds."""
-    return {"instructions": torch.backends.cpu.get_cpu_capability(), "threads": settings.threads}
+    return {
+        "instructions": torch.backends.cpu.get_cpu_capability(),
+        "threads": torch.get_num_threads(),
+    }
 
 
 def _libraries() -> dict[str, str]:

@@ -1,7 +1,5 @@
 """Keeps the buffers that a model saves the same on all ranks."""
 
-import zlib
-
 import torch
 import torch.distributed as td
 from torch import Tensor, nn
@@ -24,6 +22,7 @@ class Buffers:
         self.modules = list(self.names)
         self.device = device
         self.exist = bool(self.get())
+        self.agreed = self.layouts()  # on all ranks
 
     def get(self) -> dict[Place, Tensor | None]:
         return {
@@ -64,17 +63,26 @@ class Buffers:
                 "it with persistent=False."
             )
 
+    def layouts(self) -> list[object]:
+        return [_layout(buffer) for buffer in self.get().values()] if self.exist else []
+
+    def have_grown(self) -> bool:
+        """Whether one has another shape or type here than at the last broadcast."""
+        return self.layouts() != self.agreed
+
     @torch.no_grad()
-    def broadcast(self) -> None:
-        """Gives every rank the buffers of rank 0, as torch's DDP does. Every rank must call it."""
+    def broadcast(self, have_grown: bool) -> None:
+        """Gives every rank the buffers of rank 0, as torch's DDP does. Every rank must call it.
+
+        `have_grown` says whether they have on any rank.
+        """
         world_size = dist.get_world_size()
         if world_size == 1 or not self.exist:
             return
         buffers = self.get()
-        digest = zlib.crc32(repr([_layout(buffer) for buffer in buffers.values()]).encode())
-        (digests,) = dist.all_reduce_numbers("the broadcast of buffers", numbers=[digest])
-        if digests != world_size * digest:  # Some rank has grown one.
+        if have_grown:
             self._broadcast_with_shapes(buffers)
+            self.agreed = self.layouts()
             return
         by_type: dict[torch.dtype, list[Tensor]] = {}
         for buffer in buffers.values():

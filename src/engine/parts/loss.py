@@ -84,6 +84,7 @@ class Loss:
     ) -> Any:
         """Calls `function(model, batch, *more)`, seeded by the batch's place in the step."""
         device = self.strategy.device
+        step.rows = micro_batch.rows
         seed_all(self.seed, seed_name, step.number - 1, micro_batch.rows[0], device=device)
         batch = to_device(micro_batch.data, device, copy=self.shares_batch)
         cfg = self.strategy.cfg

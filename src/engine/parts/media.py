@@ -13,6 +13,7 @@ from muster.runs.files import replacing, write_text
 from muster.runs.folder import RunFolder
 
 CHANNELS = (1, 3, 4)
+GAP = 2  # white pixels between the pictures of a grid
 
 
 def save_media(run: RunFolder, step: int, name: str, value: Any) -> Path:
@@ -51,9 +52,14 @@ def _as_picture(name: str, value: Any) -> Image.Image:
     count, height, width, channels = pixels.shape
     across = math.ceil(math.sqrt(count))
     down = math.ceil(count / across)
-    tiles = torch.cat([pixels, pixels.new_zeros(across * down - count, height, width, channels)])
-    rows = tiles.view(down, across, height, width, channels).transpose(1, 2)
-    return Image.fromarray(rows.reshape(down * height, across * width, channels).squeeze(2).numpy())
+    grid = pixels.new_full(
+        (down * (height + GAP) - GAP, across * (width + GAP) - GAP, channels), 255
+    )
+    for number, picture in enumerate(pixels):
+        top = number // across * (height + GAP)
+        left = number % across * (width + GAP)
+        grid[top : top + height, left : left + width] = picture
+    return Image.fromarray(grid.squeeze(2).numpy())
 
 
 def _as_batch(pixels: torch.Tensor) -> torch.Tensor | None:

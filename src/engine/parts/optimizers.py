@@ -22,6 +22,7 @@ from muster.engine.config import TrainConfig
 from muster.engine.task import Phase, Task
 from muster.errors import InputError
 
+from . import private
 from .model import Parameters, matching, preserved
 
 log = logging.getLogger(__name__)
@@ -33,12 +34,22 @@ def parameters_of(optimizer: Optimizer) -> list[nn.Parameter]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
-def clip_gradients(parameters: list[nn.Parameter], max_norm: float | None) -> Tensor:
-    """Returns the gradient's norm, and then limits it to `max_norm` if there is one."""
+def clip_gradients(
+    parameters: list[nn.Parameter], max_norm: float | None, count: Tensor | None = None
+) -> Tensor:
+    """Returns the gradient's norm, and then limits it to `max_norm` if there is one.
+
+    With a `count`, the gradient is a sum, which is divided in the same pass.
+    """
     parameters = [p for p in parameters if p.numel()]  # FSDP does not shard an empty one.
-    if max_norm:
+    if max_norm and count is None:
         return nn.utils.clip_grad_norm_(parameters, max_norm)
-    return nn.utils.get_total_norm([p.grad for p in parameters if p.grad is not None])
+    gradients = [p.grad for p in parameters if p.grad is not None]
+    norm = nn.utils.get_total_norm(gradients)
+    if max_norm and count is not None and gradients:
+        norm = norm / count
+        private.multiply_each_(gradients, (max_norm / (norm + 1e-6)).clamp(max=1) / count)
+    return norm
 
 
 class Optimizers:

@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_map_only
 
 add_each_ = torch._foreach_add_
 copy_each_ = torch._foreach_copy_
+divide_each_ = torch._foreach_div_
 lerp_each_ = torch._foreach_lerp_
 multiply_each_ = torch._foreach_mul_
 zero_each_ = torch._foreach_zero_

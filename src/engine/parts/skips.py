@@ -20,6 +20,7 @@ from .layout import whole
 from .precision import LossScaler
 from .rollback import Rollback
 from .step import Step
+from .threads import one_thread
 
 log = logging.getLogger(__name__)
 
@@ -64,7 +65,8 @@ class SampleSkips:
             for theirs in dist.all_gather(batch.unreadable):
                 left_out |= theirs
             self.require_room(left_out, batch)
-            batch = self.batches.without(batch, left_out.keys())
+            with one_thread():
+                batch = self.batches.without(batch, left_out.keys())
         for _, sample in sorted(left_out.items()):
             self.record(sample, number)
         return batch

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from numbers import Real
 from typing import TYPE_CHECKING, Any
@@ -29,6 +29,8 @@ class Step:
     # What the trainer notes for the log. By phase: the count, the loss and its terms in one tensor.
     sums: dict[str, Tensor] = field(default_factory=dict)
     grad_norms: dict[str, Tensor] = field(default_factory=dict)
+    rows: Sequence[int] = ()  # of this rank's latest forward pass
+    is_summed: bool = False  # whether `.grad` has yet to be divided by the count
     lr: Any = None
     skipped: bool = False
 

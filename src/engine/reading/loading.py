@@ -17,6 +17,7 @@ from muster.dist import DistError, signals
 from muster.dist.garbage import gc_paused
 from muster.dist.monitor import marks
 from muster.engine.parts import private
+from muster.engine.parts.threads import one_thread
 from muster.errors import InputError
 
 from .transfer import Parcel, pins_memory
@@ -42,7 +43,9 @@ def load(
     if not workers:
         for key in keys:
             marks.advance()
-            yield fetch(key)
+            with one_thread():
+                item = fetch(key)
+            yield item
         return
     loader = DataLoader(
         _Fetcher(fetch),

@@ -39,12 +39,29 @@ def to_device(batch: Any, device: torch.device, copy: bool = False) -> Any:
             part = part.to(widest_float(device))
         if pins_memory(device):
             part = _pinned(part)
+        if device.type == "cuda" and part.is_cpu and part.layout == torch.strided:
+            return _copied_aside(part, device)
         # A Mac's GPU would read the batch later, when its memory may have been given away.
         return part.to(device, non_blocking=device.type != "mps", copy=copy)
 
     if device.type == "cpu" and not copy:
         return batch
     return map_movable(move, batch)
+
+
+@functools.cache
+def _copy_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
+
+
+def _copied_aside(part: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """The host runs ahead, so on a stream of its own the copy overlaps the pass before it."""
+    with torch.cuda.stream(_copy_stream(device)):
+        moved = part.to(device, non_blocking=True)
+    computing = torch.cuda.current_stream(device)
+    computing.wait_stream(_copy_stream(device))
+    moved.record_stream(computing)
+    return moved
 
 
 def _pinned(part: Any) -> Any:
@@ -63,29 +80,3 @@ class Parcel:
 
     def pin_memory(self) -> "Parcel":
         return Parcel(map_movable(_pinned, self.item))
-
-
-class HostCopies:
-    """Copies to the host that are queued ahead of the next step, so that only their reader waits.
-
-    Without pinned memory each is made at once.
-    """
-
-    def __init__(self) -> None:
-        self.events: dict[torch.device, torch.Event] = {}
-
-    def start(self, tensor: torch.Tensor, buffer: torch.Tensor | None = None) -> torch.Tensor:
-        """A contiguous copy, in an earlier one's `buffer` if that fits. Read it after `wait`."""
-        queued = pins_memory(tensor.device)
-        if buffer is None or (buffer.shape, buffer.dtype) != (tensor.shape, tensor.dtype):
-            buffer = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=queued)
-        buffer.copy_(tensor.detach(), non_blocking=queued)
-        if queued:
-            stream = torch.accelerator.current_stream(tensor.device)
-            self.events[tensor.device] = stream.record_event()
-        return buffer
-
-    def wait(self) -> None:
-        """Returns once all copies have arrived. Any thread may call it."""
-        for event in self.events.values():
-            event.synchronize()

@@ -1,6 +1,6 @@
 """Gradients as views of a few flat tensors, so that few messages carry them all."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -10,6 +10,7 @@ from muster.engine.parts import private
 
 MOST_TERMS = 30
 SUMS = 2 + 2 * MOST_TERMS  # the count, the loss, and the task's terms with their own counts
+VOTES = 16
 BUCKET_BYTES = 25 << 20
 ALIGNMENT = 32  # elements; vectorised kernels want each gradient to start on a boundary
 
@@ -21,13 +22,17 @@ def _round_up(size: int, multiple: int) -> int:
 class Buckets:
     """The end of the last bucket carries two more things that must be summed over the ranks.
 
-    `sums` has the count, the loss and its terms. `used` is above 0 for each tensor that got a
-    gradient. An accelerator's would have to be waited for, so there the hosts sum it themselves.
+    `sums` has the count, the loss and its terms. `notes` has numbers on which the hosts act, such
+    as which tensors got a gradient. An accelerator's would have to be waited for, so there the
+    hosts sum them themselves.
     """
 
-    def __init__(self, tensors: Sequence[Tensor], device: torch.device) -> None:
+    def __init__(
+        self, tensors: Sequence[Tensor], device: torch.device, parameters: Sequence[Tensor] = ()
+    ) -> None:
+        """`parameters` stand in for `tensors`, where their gradients travel in another way."""
         self.tensors = tensors
-        self.bucket_of: list[int] = []
+        self.bucket_of: dict[Tensor, int] = {}
         offsets: list[int] = []
         dtypes: list[torch.dtype] = []
         sizes: list[int] = []
@@ -38,15 +43,17 @@ class Buckets:
             if not fits:
                 dtypes.append(tensor.dtype)
                 sizes.append(0)
-            self.bucket_of.append(len(sizes) - 1)
+            self.bucket_of[tensor] = len(sizes) - 1
             offsets.append(sizes[-1])
             sizes[-1] += _round_up(tensor.numel(), ALIGNMENT)
 
         if not dtypes or dtypes[-1] not in (torch.float32, torch.float64):  # Counts must be exact.
-            dtypes.append(torch.float32)
+            is_wide = not tensors and parameters and parameters[0].dtype == torch.float64
+            dtypes.append(torch.float64 if is_wide else torch.float32)
             sizes.append(0)
         end_of_gradients = sizes[-1]
-        sizes[-1] += SUMS + len(tensors)
+        notes = VOTES + len(tensors or parameters)
+        sizes[-1] += SUMS + notes
 
         self.flats = [
             torch.zeros(_round_up(size, dist.get_world_size()), dtype=dtype, device=device)
@@ -55,36 +62,34 @@ class Buckets:
         tail = self.flats[-1][end_of_gradients:]
         self.sums = tail[:SUMS]
         self.each_sum = self.sums.unbind()
-        self.used = tail[SUMS : SUMS + len(tensors)]
-        self.views = []
-        for tensor, bucket, offset in zip(tensors, self.bucket_of, offsets, strict=True):
+        self.notes = tail[SUMS : SUMS + notes]
+        self.views: dict[Tensor, Tensor] = {}
+        self.members: list[set[Tensor]] = [set() for _ in sizes]
+        for (tensor, bucket), offset in zip(self.bucket_of.items(), offsets, strict=True):
+            self.members[bucket].add(tensor)
             strides = torch.empty_like(tensor, device="meta").stride()
-            self.views.append(self.flats[bucket].as_strided(tensor.shape, strides, offset))
+            self.views[tensor] = self.flats[bucket].as_strided(tensor.shape, strides, offset)
 
     def attach(self) -> None:
         """Makes autograd add each tensor's gradient into its bucket."""
-        for tensor, view in zip(self.tensors, self.views, strict=True):
+        for tensor, view in self.views.items():
             tensor.grad = view
 
     def zero(self) -> None:
         private.zero_each_(self.flats)
 
-    def mark_used(self, used: Collection[Tensor]) -> None:
-        if not self.used.is_cpu:
-            return
-        indices = [index for index, tensor in enumerate(self.tensors) if tensor in used]
-        if len(indices) == len(self.tensors):
-            self.used.fill_(1)
-        else:
-            self.used[indices] = 1
+    def post(self, votes: list[float], flags: list[bool]) -> None:
+        """Call it before the all-reduce. `flags` says which tensors got a gradient here."""
+        self.posted = [*votes, *[0] * (VOTES - len(votes))], flags
+        if self.notes.is_cpu:
+            self.notes.numpy()[:] = [*self.posted[0], *flags]
 
-    def drop_unused(self, used_here: Collection[Tensor]) -> None:
-        """Leaves a tensor that no rank used without a gradient. Every rank must call it."""
-        flags = [tensor in used_here for tensor in self.tensors]
-        if self.used.is_cpu:
-            counts = flags if all(flags) else self.used.tolist()
-        else:
-            counts = dist.all_reduce_numbers("the all-reduce of gradients", numbers=flags)
-        for tensor, count in zip(self.tensors, counts, strict=True):
-            if not count:
-                tensor.grad = None
+    def collect(self) -> tuple[list[float], list[float]]:
+        """The sums of what was posted, after the all-reduce. Every rank must call it."""
+        if self.notes.is_cpu:
+            sums = self.notes.tolist()
+            return sums[:VOTES], sums[VOTES:]
+        votes, flags = self.posted
+        call = "the all-reduce of gradients"
+        *tally, lacking = dist.all_reduce_numbers(call, numbers=[*votes, not all(flags)])
+        return tally, dist.all_reduce_numbers(call, numbers=flags) if lacking else [*flags]

@@ -8,6 +8,7 @@ only decide who works out which lanes.
 
 import logging
 import os
+import re
 from collections.abc import Callable, Iterator, Sequence
 
 import torch
@@ -108,7 +109,25 @@ class Exact(DataParallel):
         for lane in self.each_lane(batch):
             for micro_batch in lane:
                 function(micro_batch)
-        self.buffers.broadcast()
+        self.buffers.broadcast(self.buffers.exist and self.any_rank(self.buffers.have_grown()))
+
+    def to_reduce(self, parameters: list[nn.Parameter]) -> list[nn.Parameter]:
+        return parameters
+
+    def take_first_gradient(self, tensor: Tensor) -> None:
+        """Each lane has zeroed buckets of its own attached."""
+
+    def take_tally(self) -> list[float] | None:
+        tally = super().take_tally()
+        return None if tally and self.has_idle_ranks else tally  # They have sent no votes.
+
+    def explain(self, error: Exception) -> None:
+        if found := re.match(r"(\S+).* does not have a deterministic implementation", str(error)):
+            raise InputError(
+                f"train.exact cannot hold, since torch has no deterministic form of {found[1]} on "
+                f"{self.device.type}. Replace that operation, run it on the CPU, or freeze what "
+                "comes before it. Or set train.exact=false."
+            ) from error
 
     def begin(self, parameters: list[nn.Parameter]) -> None:
         super().begin(parameters)
@@ -127,6 +146,7 @@ class Exact(DataParallel):
         root = range(len(self.lanes(batch.size, batch.lengths)))
         nodes = [subtrees(root, owned) for owned in split_evenly(root, self.world_size)]
 
+        self.has_idle_ranks = len(root) < self.world_size
         lanes = self.each_lane(batch)
         for depth, node in enumerate(nodes[self.rank]):
             self.sum_lanes(node, depth, stacks, lanes, forward)
@@ -134,14 +154,15 @@ class Exact(DataParallel):
         self.watch.lap("compute")
 
         for stack in stacks:
-            stack[0].mark_used(self.used)
+            self.post(stack[0], stack[0].tensors, self.used)
             if self.world_size > 1:
                 with dist.waiting("the all-reduce of gradients", counted=True):
                     for bucket in range(len(stack[0].flats)):
                         self.all_reduce([level.flats[bucket] for level in stack], root, nodes)
             stack[0].attach()
         if features:
-            stacks[1][0].drop_unused(self.used)
+            for feature, count in zip(features, stacks[1][0].collect()[1], strict=True):
+                feature.grad = feature.grad if count else None
         if self.earlier:
             private.add_each_(self.buckets.flats, self.earlier)
         self.earlier = [] if last else [flat.clone() for flat in self.buckets.flats]

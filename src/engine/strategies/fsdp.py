@@ -12,7 +12,6 @@ import torch.distributed as td
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
-from torch.distributed.tensor import DTensor
 
 from muster import dist
 from muster.dist.monitor import marks
@@ -20,12 +19,13 @@ from muster.engine.batches import Batch, Rows
 from muster.engine.lazy.deferred import Deferred, own_rows, read, realize, tags
 from muster.engine.parallel import Forward, Strategy, add_sums, divisor
 from muster.engine.parts import private
+from muster.engine.parts.layout import local_part
 from muster.engine.parts.module_state import Attributes, extra_states, set_attributes
 from muster.engine.reading.lengths import Lengths
 from muster.errors import InputError
 
 from . import exchange
-from .buckets import SUMS
+from .buckets import Buckets
 from .gathering import Gatherer
 from .order import BlockOrder
 from .shards import Places, has_rows, independent, patch_dtensor, places_of, replace
@@ -95,8 +95,7 @@ class FullySharded(Strategy):
 
     def begin(self, parameters: list[nn.Parameter]) -> None:
         self.own_parameters = parameters
-        dtype = torch.promote_types(parameters[0].dtype if parameters else torch.half, torch.float)
-        self.sums = torch.zeros(SUMS, dtype=dtype, device=self.device)
+        self.buckets = Buckets([], self.device, parameters)
         self.used.clear()
         for unit in self.units:
             unit.audited = self.audited
@@ -114,43 +113,39 @@ class FullySharded(Strategy):
     ) -> None:
         for micro_batch in batch.micro_batches:
             output = forward(micro_batch)
-            add_sums(self.sums.unbind(), output.sums)
+            add_sums(self.buckets.each_sum, output.sums)
             if output.tensors:
                 torch.autograd.backward(output.tensors, output.gradients)
         self.all_reduce_features(features)
 
-    def finish(self) -> Tensor:
+    def finish(self, divides: bool) -> Tensor:
         for unit in self.units:  # A forward pass with no backward pass leaves some gathered.
             unit.module.reshard()
         marks.mark(waiting="")
         self.watch.lap("compute")
         self.used.update(scalar for scalar in self.scalars if scalar.grad is not None)
-        flags = [parameter in self.used for parameter in self.own_parameters]
-        counts = dist.all_reduce_numbers("the all-reduce of gradients", numbers=flags)
-        used = {p for p, count in zip(self.own_parameters, counts, strict=True) if count}
-        scalars = [scalar for scalar in self.scalars if scalar in used]
-        with dist.waiting("the all-reduce of gradients"):
-            td.all_reduce(self.sums)
-            for scalar in scalars:
-                if scalar.grad is None:
-                    scalar.grad = torch.zeros_like(scalar)
+        self.post(self.buckets, self.own_parameters, self.used)
+        with dist.waiting("the all-reduce of gradients", counted=True):
+            td.all_reduce(self.buckets.flats[0])
+        used = set(self.own_parameters) - set(self.settle(self.buckets, self.own_parameters))
+        for scalar in [scalar for scalar in self.scalars if scalar in used]:
+            if scalar.grad is None:
+                scalar.grad = torch.zeros_like(scalar)
+            with dist.waiting("the all-reduce of gradients"):
                 td.all_reduce(scalar.grad.div_(self.world_size))
-        self.buffers.broadcast()
-        self.watch.lap("wait")
 
         gradients = []
         for parameter in self.parameters.trained.values():
             if parameter not in used:  # FSDP gave it zeros, with which it would still be updated.
                 parameter.grad = None
-            elif isinstance(parameter.grad, DTensor):
-                gradients.append(parameter.grad.to_local())
             elif parameter.grad is not None:
-                gradients.append(parameter.grad)
-        count = divisor(self.sums[0])
+                gradients.append(local_part(parameter.grad))
+        sums = self.buckets.sums
+        count = divisor(sums[0])
         if gradients:  # FSDP has averaged them over the ranks.
             private.multiply_each_(gradients, self.world_size / count)
-        self.sums[1:] /= count
-        return self.sums
+        sums[1:] /= count
+        return sums
 
     def explain(self, error: Exception) -> None:
         if not _comes_from_torch(error):

@@ -209,9 +209,10 @@ def test_a_fingerprint_sees_what_a_sum_or_a_norm_would_miss(size, dtype, places)
 
 
 def test_fingerprints_never_change_and_span_chunks():
-    assert fingerprints({0: torch.arange(5.0)}) == {0: "f42c6c9d4c38381b"}
+    assert hashing.lasting_fingerprints({0: torch.arange(5.0)}) == {0: "f42c6c9d4c38381b"}
     halves = torch.arange(2.0 * hashing.CHUNK)
-    assert len(set(fingerprints({0: halves, 1: halves.roll(hashing.CHUNK)}).values())) == 2
+    for kind in (fingerprints, hashing.lasting_fingerprints):
+        assert len(set(kind({0: halves, 1: halves.roll(hashing.CHUNK)}).values())) == 2
 
 
 @pytest.mark.slow

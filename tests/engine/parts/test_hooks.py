@@ -136,7 +136,8 @@ def test_numbers_text_and_pictures(tmp_path, caplog):
     samples = tmp_path / "samples" / "step_00000003"
     assert (samples / "_." / "_." / "text.txt").read_text("utf-8") == "<b>zwölf</b>"
     grid = Image.open(samples / "fakes" / "grid.png")
-    assert (grid.size, grid.getpixel((0, 0)), grid.getpixel((5, 3))) == ((9, 4), 0, 255)
+    assert (grid.size, grid.getpixel((0, 0)), grid.getpixel((7, 5))) == ((13, 6), 0, 255)
+    assert grid.getpixel((3, 0)) == grid.getpixel((0, 2)) == 255  # the gaps
     assert Image.open(samples / "photo.png").size == (4, 2)
 
 
