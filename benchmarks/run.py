@@ -14,6 +14,7 @@ FILES = [
     "finetuning",
     "chatting",
     "starting",
+    "halving",
     "restarting",
     "saving",
     "stepping",
