@@ -137,6 +137,9 @@ def join(
 def _take_device(me: Identity, kind: str) -> Context:
     device = pick_device(me, kind)
     session.context = Context(me.rank, me.world_size, me.local_rank, me.local_world_size, device)
+    if device.type == "cuda":
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+        marks.mark(gpu=visible.split(",")[device.index] if visible else str(device.index))
     return session.context
 
 

@@ -12,6 +12,7 @@ from typing import Any
 from muster import dist
 from muster.dist import DistError
 from muster.dist.identity import Environ
+from muster.dist.monitor import marks
 from muster.runs.folder import RunFolder
 from muster.runs.reuse import holds_work
 
@@ -128,14 +129,8 @@ def plan_ranks(
 
 def name_own() -> str:
     """This rank's GPU and host, as an administrator would ask for them. It needs no working GPU."""
-    from muster.dist import group
-
-    where = f"on {socket.gethostname()}"
-    index = group.session.context.device.index if group.session.context else None
-    if index is None:
-        return f"a device or a link {where}"
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    return f"GPU {visible.split(',')[index] if visible else index} {where}"
+    what = f"GPU {marks.status.gpu}" if marks.status.gpu else "a device or a link"
+    return f"{what} on {socket.gethostname()}"
 
 
 def show_only(gpus: str) -> None:

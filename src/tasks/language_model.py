@@ -228,7 +228,8 @@ class LanguageModel(Task):
     def continued(self, model: Any, batch: Any) -> list[Prediction]:
         """Each window's first tokens, and the likeliest ones to follow, as text."""
         inputs, targets = (tensor[:, : self.prompt] for tensor in batch)
-        prompts = [row[real] for row, real in zip(inputs, targets != PADDING, strict=True)]
+        padding = (targets == PADDING).sum(1).tolist()
+        prompts = [row[: len(row) - count] for row, count in zip(inputs, padding, strict=True)]
         padded = pad_sequence(prompts, batch_first=True, padding_value=-1, padding_side="left")
         tokens = model.generate(
             input_ids=padded.clamp(min=0),

@@ -9,6 +9,7 @@ import support
 from support import ROOT, local, result
 
 HERE = Path(__file__).resolve().parent
+PATH = f"{HERE.parent}:{HERE}:{ROOT / 'examples'}"
 
 
 class Event(NamedTuple):
@@ -23,13 +24,12 @@ def environment(folder, gpus=2, **more):
         "NULL_GPUS": gpus,
         "CUDA_VISIBLE_DEVICES": ",".join(map(str, range(gpus))),
         "NULL_LOG": f"{folder}.log",
-        "PYTHONPATH": f"{HERE.parent}:{HERE}:{ROOT / 'examples'}",
+        "PYTHONPATH": PATH,
     } | more
 
 
 def start(command, folder, ranks, overrides, **env):
-    """Results are stale memory, so no two ranks hold the same weights."""
-    words = *local(ranks), "guards.weights=false", "guards.resume=false", *shlex.split(overrides)
+    words = *local(ranks), *shlex.split(overrides)
     return support.Process(
         HERE / "marked.py", *command(folder, *words), env=environment(folder, **env)
     )

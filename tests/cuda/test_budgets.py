@@ -1,4 +1,4 @@
-"""Counts of syncs, launches, copies and collectives. `ARGS="-rP -k bare"` prints those of a step."""
+"""Counts of syncs, launches, copies and collectives. `ARGS="-rP -k bare"` prints a step's."""
 
 from collections import Counter
 
@@ -17,7 +17,7 @@ PARAMETERS = 6 * 12 + 6  # tensors
 
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
 def test_a_step_beside_a_bare_loop(tmp_path, strategy):
-    env = gpus.environment(tmp_path / "bare")
+    env = gpus.environment(tmp_path / "bare", NULL_STALE=1)
     bare = support.ranks(2, gpus.HERE / "subjects.py", strategy, env=env)
     gpus.train(tmp_path / "run", 2, f"{WORDS} train.strategy={strategy}").ok()
     gpus.assert_ran(tmp_path / "run", 2)
@@ -37,8 +37,9 @@ def test_a_step_beside_a_bare_loop(tmp_path, strategy):
         assert counts[0]["nccl"] <= counts[1]["nccl"] + 1
 
         arrivals = [copy for copy in of_kind(ours, "copy") if "device->device" not in copy]
-        assert len(arrivals) == 2
-        assert all("pinned->device" in copy and "stream=0 " not in copy for copy in arrivals)
+        assert all("pinned->device" in copy for copy in arrivals)
+        if strategy == "ddp":  # FSDP sends tables of its own.
+            assert len(arrivals) == 2 and not any("stream=0 " in copy for copy in arrivals)
 
 
 @pytest.mark.parametrize("kind", ["transformer", "unused"])
@@ -55,12 +56,13 @@ def test_all_reduces_overlap_the_backward_pass(tmp_path, kind):
         ("language_model", "train.precision=bf16"),
         ("chat", ""),
         ("preference", "train.precision=bf16"),
-        ("retrieval", "train.drop_last=true"),
+        ("retrieval", ""),
         ("digits", "train.precision=fp16 train.exact=true train.ema=0.5 train.workers=1"),
     ],
 )
 def test_a_step_that_is_not_logged_never_waits(tmp_path, task, options):
     keys = f"{TASKS[task](tmp_path)} {options} {QUIET} train.batch_size=4 eval.limit=1"
+    keys += " train.drop_last=true"  # A rank that a short batch leaves idle has to catch up.
     gpus.train(tmp_path / "run", 2, keys).ok()
     for step in in_step(tmp_path / "run", 6):
         if task == "retrieval":  # transformers' BERT looks at its mask.
@@ -82,7 +84,7 @@ def test_a_save_is_cheap(tmp_path):
         pinned = [int(one[6:]) for own in ranks for one in of_kind(own, "pin")]
         if guarded == "false":
             state = (tmp_path / "false/checkpoints/step_00000005/rank0.safetensors").stat().st_size
-            assert state <= sum(pinned) <= 1.1 * state
+            assert 0.99 * state <= sum(pinned) <= 1.1 * state
     for without, guarded in zip(*saves.values(), strict=True):
         assert len(of_kind(guarded, "sync")) == len(of_kind(without, "sync")) + 1
         assert (

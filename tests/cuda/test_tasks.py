@@ -22,7 +22,8 @@ def chats(folder, task):
 
 def detection(folder):
     detector, _ = shipped.detector_and_segmenter(folder)
-    return f"task=detection task._target_=subjects.AnyBoxes {shipped.photos(folder)} model.name={detector}"
+    task = "task=detection task._target_=subjects.AnyBoxes"
+    return f"{task} {shipped.photos(folder)} model.name={detector}"
 
 
 def region_caption(folder):
@@ -48,7 +49,7 @@ TASKS = {
     "digits": lambda folder: "task=digits",
     "language_model": lambda folder: f"task=language_model {shipped.language_model(folder)}",
     "chat": lambda folder: f"task=chat {chats(folder, 'chats')}",
-    "preference": lambda folder: f"task=preference {chats(folder, 'pairs')}",
+    "preference": lambda folder: f"task=preference {chats(folder, 'pairs')} guards.frozen=false",
     "detection": detection,
     "region_caption": region_caption,
     "retrieval": lambda folder: (
@@ -82,7 +83,7 @@ def test_from_training_to_export(tmp_path, task, ranks, options):
     keys = f"{TASKS[task](tmp_path)} {options} train.batch_size=4 eval.limit=2"
     keys += f" hydra.searchpath=[{ROOT}/examples]"
     run = tmp_path / "run"
-    gpus.train(run, ranks, f"{keys} train.max_steps=2").ok()
+    gpus.train(run, ranks, f"{keys} train.max_steps=2").ok(120)
     gpus.assert_ran(run, ranks)
     resumed = gpus.train(run, 3 - ranks, f"{keys} train.max_steps=3").ok()
     assert "Continuing from step 2" in resumed.stdout

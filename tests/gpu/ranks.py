@@ -110,7 +110,7 @@ def a_run_on_one_machine_listens_on_loopback_only(on, folder):
     support.wait_until(lambda: support.lines(folder / "metrics.jsonl") or ranks[0].code)
     sockets = [one for rank in ranks for one in psutil.Process(rank.pid).net_connections()]
     listening = {one.laddr.ip for one in sockets if one.status == psutil.CONN_LISTEN}
-    assert listening == {"127.0.0.1"}, listening
+    assert listening and listening <= {"127.0.0.1", "::1"}, listening
 
 
 # Ranks that Muster forks, which could not use CUDA if their parent had touched it

@@ -1,12 +1,13 @@
 """`make test-gpu`: checks Muster on this machine's GPUs, and ends with a record of what passed.
 
-It installs nothing, downloads nothing and needs no pytest. docs/install.md says what it does need.
+It downloads nothing and needs no pytest. What this Python lacks, it takes from `make wheels`.
 The exit status is 0 only if every check ran and passed.
 """
 
 import argparse
 import importlib
 import importlib.util
+import itertools
 import multiprocessing
 import os
 import platform
@@ -16,6 +17,7 @@ import sys
 import tempfile
 import time
 import traceback
+import zipfile
 from collections import defaultdict
 from concurrent.futures import ProcessPoolExecutor
 from importlib import metadata
@@ -24,8 +26,20 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[2]
 sys.path[:0] = [str(ROOT), str(ROOT / "tests")]
 
+WHEELS = ROOT / "wheels"
 ESSENTIAL = ("torch", "numpy", "safetensors", "yaml")
+WANTED = ("hydra", "tqdm", "braceexpand", "transformers", "peft", "pycocotools", "pycocoevalcap")
 PACKAGES = {"hydra": "hydra-core", "PIL": "pillow", "yaml": "pyyaml"}  # where the name is another
+# The first case of each of these runs before all others: they show the most if time runs out.
+TELLING = (
+    "the_default_command",
+    "ranks_join",
+    "it_learns_what_the_cpu_does",
+    "exact_mode_keeps_its_bits",
+    "the_host_does_not_wait_between",
+    "a_rank_that_the_backend_waits_for",
+    "evaluation_gives",
+)
 STEP = "the_step_of_a_transformer_in_bf16"
 SECONDS_A_CHECK = 180
 SECONDS_TO_TIME = 120
@@ -42,7 +56,23 @@ def all_checks():
 
     for module in ("loops", "shipped", "ranks"):
         importlib.import_module(f"gpu.{module}")
-    return cards.CHECKS
+    first = [next(one for one in cards.CHECKS if one.name.startswith(name)) for name in TELLING]
+    # Then one case of each, before any second case.
+    cases = defaultdict(itertools.count)
+    rest = sorted(cards.CHECKS, key=lambda one: next(cases[one.function]))
+    return first + [one for one in rest if one not in first]
+
+
+def unpack(wheels, folder):
+    """Lends this Python, and its children, each wheel of which it has no version."""
+    for wheel in wheels.glob("*.whl"):
+        if not any(metadata.distributions(name=wheel.name.partition("-")[0])):
+            with zipfile.ZipFile(wheel) as archive:
+                archive.extractall(folder)
+    if folder.exists():
+        sys.path.append(str(folder))
+        paths = os.environ.get("PYTHONPATH"), str(folder)
+        os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
 
 
 def lacking(modules):
@@ -51,11 +81,11 @@ def lacking(modules):
     return [PACKAGES.get(module, module) for module in absent]
 
 
-def how_to_add(packages):
+def what_to_bring(packages):
+    python = ".".join(platform.python_version_tuple()[:2])
     return (
-        "To add them and leave this Python as it is, run this where there is internet:\n"
-        f"  {sys.executable} -m pip install --target outputs/packages {' '.join(packages)}\n"
-        "and then: PYTHONPATH=outputs/packages make test-gpu PYTHON=..."
+        f"This Python lacks {', '.join(packages)}. Where there is internet, run "
+        f"`make wheels ARGS={python}`, and bring the folder wheels/."
     )
 
 
@@ -148,8 +178,7 @@ def make_record(outcomes, header):
         record.append(f"Out of time: {len(late)}. Give more, as with ARGS='--minutes 20'.")
     if left_out := by_outcome["not run"]:
         packages = sorted({package for _, needed in left_out for package in needed})
-        record.append(f"Not run: {len(left_out)}, for want of {', '.join(packages)}.")
-        record.append(how_to_add(packages))
+        record.append(f"Not run: {len(left_out)}. {what_to_bring(packages)}")
     return "\n".join(record)
 
 
@@ -160,13 +189,20 @@ def main():
     parser.add_argument("--minutes", type=float, default=7.5, help="then it stops; default: 7.5")
     parser.add_argument("--jobs", type=int, help="checks at once; default: by cores and memory")
     parser.add_argument("--out", type=Path, default=ROOT / "outputs" / "test-gpu")
+    parser.add_argument("--wheels", type=Path, default=WHEELS, help="the folder of `make wheels`")
     args = parser.parse_args()
     began = time.time()
     deadline = began + 60 * args.minutes
     if sys.version_info < (3, 11):  # noqa: UP036
         sys.exit(f"{sys.executable} is older than Python 3.11. Name another with PYTHON=.")
-    if packages := lacking(ESSENTIAL):
-        sys.exit(f"{sys.executable} lacks {', '.join(packages)}. Name another with PYTHON=.")
+    if lacking(["torch"]):
+        sys.exit(f"{sys.executable} has no torch. Name another with PYTHON=.")
+    lent = tempfile.TemporaryDirectory()
+    unpack(args.wheels, Path(lent.name, "packages"))
+    packages = lacking([*ESSENTIAL, *WANTED])
+    print(what_to_bring(packages) if packages else "This Python lacks nothing.", flush=True)
+    if lacking(ESSENTIAL):
+        return 1
 
     from gpu import cards
 
@@ -204,7 +240,8 @@ def main():
     when = f"{time.strftime('%Y-%m-%d')}, in {time.time() - began:.0f} s"
     record = make_record(outcomes, [f"{describe_software()}, {when}", f"On {hardware}"])
     listing = "\n".join(f"{outcome:11}  {name}" for name, outcome, _ in outcomes)
-    (folder / "record.txt").write_text(f"{record}\n\n{listing}\n")
+    failures = [f"\n=== {file}\n{file.read_text()}" for file in folder.glob("*/failure.txt")]
+    (folder / "record.txt").write_text(f"{record}\n\n{listing}\n{''.join(failures)}")
     print(f"\n{record}\nThis record, with each check: {folder / 'record.txt'}")
     return int(any(outcome != "passed" for _, outcome, _ in outcomes))
 

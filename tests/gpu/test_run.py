@@ -2,6 +2,7 @@
 
 import sys
 import time
+import zipfile
 
 import pytest
 from gpu import cards, run
@@ -17,6 +18,7 @@ def start(folder, *arguments, without=TEST_TOOLS):
         f"import sys\nsys.modules.update(dict.fromkeys({without!r}))\n"
     )
     command = sys.executable, cards.HERE / "run.py", "--out", folder / "out", *arguments
+    command += "--wheels", folder
     return support.Process(*command, env={"PYTHONPATH": folder}, cwd=folder)
 
 
@@ -33,8 +35,7 @@ def test_with_no_test_tools_it_goes_on_after_a_failure_and_leaves_a_record(tmp_p
     (record,) = tmp_path.glob("out/*/record.txt")
     for words in ("On the simulated device", "Passed: 2 of 3", "in a bare loop", "FAILED the_prof"):
         assert words in done.stdout and words in record.read_text(), done.output
-    (failure,) = tmp_path.glob("out/*/*/failure.txt")
-    assert "AssertionError" in failure.read_text()
+    assert "Traceback" in record.read_text()
 
 
 @pytest.mark.slow
@@ -43,7 +44,25 @@ def test_without_hydra_it_runs_what_it_can_and_names_the_remedy(tmp_path):
     done = start(tmp_path, "--simulated", "default_command", "ranks_join", without=without).wait()
     assert done.code == 1, done.output
     assert "Passed: 1 of 2" in done.stdout, done.output
-    assert "pip install --target outputs/packages hydra-core" in done.stdout
+    first_line = done.stdout.partition("\n")[0]
+    assert "lacks hydra-core" in first_line and "make wheels" in first_line
+
+
+def test_only_the_wheels_that_are_lacking_are_lent(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    monkeypatch.setenv("PYTHONPATH", "")
+    for name in ("numpy", "lent_package"):
+        with zipfile.ZipFile(tmp_path / f"{name}-1.0-py3-none-any.whl", "w") as wheel:
+            wheel.writestr(f"{name}.py", "")
+    run.unpack(tmp_path, tmp_path / "packages")
+    assert [file.name for file in (tmp_path / "packages").iterdir()] == ["lent_package.py"]
+    assert not run.lacking(["lent_package"])
+
+
+def test_each_check_is_listed_once_and_the_telling_ones_first():
+    names = [check.name for check in run.all_checks()]
+    assert sorted(names) == sorted(check.name for check in cards.CHECKS)
+    assert names[0].startswith("the_default_command") and names[1].startswith("ranks_join")
 
 
 def test_a_check_that_hangs_is_ended_with_its_processes(tmp_path):

@@ -203,7 +203,9 @@ class Hub(threading.Thread):
             self.selector.unregister(link.sock)
             link.sock.close()
             if member and not member.left:
-                self.decide(f"{member} {DIED}", lost=[member.rank])
+                # NCCL's watchdog answers a failing GPU by aborting the process.
+                gpu = member.status.gpu and f" It used GPU {member.status.gpu} on {member.host}."
+                self.decide(f"{member} {DIED}{gpu}", lost=[member.rank])
         for message in messages or []:
             if member:
                 self.handle(member, message)

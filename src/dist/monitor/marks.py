@@ -18,6 +18,7 @@ REMIND_MINUTES = 2.0  # of long work
 class Status(NamedTuple):
     """Replaced whole, so that the roll call's thread never sees half a change."""
 
+    gpu: str = ""  # as CUDA_VISIBLE_DEVICES names it
     step: int | None = None
     stepping: bool = False
     long_work: str = ""  # work at hand that may outlast the timeout
