@@ -61,6 +61,7 @@ class Recurrent(nn.Module):
         self.rnn = nn.RNN(1, 1, 2, dropout=0.5)
 
     def forward(self, tokens):
+        mark(f"seed {torch.cuda.initial_seed()}")
         return self.rnn(self.words(tokens))[0]
 
 

@@ -115,3 +115,5 @@ def test_an_rnns_dropout_state_is_built_again_only_in_exact_mode(tmp_path, exact
     gpus.train(tmp_path / "run", 1, f"{keys} train.precision=fp32").ok()
     (step,) = in_step(tmp_path / "run", 6)
     assert sum("cudnnSetDropoutDescriptor" in name for name in of_kind(step, "launch")) == expected
+    (other,) = in_step(tmp_path / "run", 5)
+    assert len({mark for mark in of_kind(step + other, "mark") if "seed" in mark}) == 2

@@ -65,3 +65,8 @@ class Probe(Task):
         error = sum(one["error"] for one in predictions) / len(predictions)
         read = {"read": float(Path(self.file).read_text())} if self.file else {}
         return {"error": error, "version": VERSION, **read}
+
+
+class Unscored(Probe):
+    def eval_data(self):
+        return None

@@ -13,7 +13,7 @@ from .step import Step
 
 
 class RecurrentDropout(Observer):
-    """Has a pass move the GPU's generator to its own offset instead, which leaves that state.
+    """Has a pass seed the GPU's generator through a twin, of which cuDNN does not hear.
 
     The state starts anew after each checkpoint, so that a resume draws the same masks.
     """
@@ -30,10 +30,9 @@ class RecurrentDropout(Observer):
         self.generator = torch.cuda.default_generators[device.index]
         self.checkpointer = checkpointer
         self.has_begun = False
-        self.generator.manual_seed(0)  # The offsets follow the run's seed.
-        seeds.by_offset = True
+        seeds.cuda_twin = self.generator.graphsafe_get_state()
 
     def before_step(self, batch: Batch, step: Step) -> None:
         if self.checkpointer.saved_step == step.number - 1 or not self.has_begun:
-            self.generator.manual_seed(0)
+            self.generator.manual_seed(self.generator.initial_seed())
         self.has_begun = True

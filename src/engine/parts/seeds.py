@@ -8,7 +8,7 @@ import numpy as np
 import numpy.random  # numpy would import it on first use, in every forked rank
 import torch
 
-by_offset = False  # see recurrent.py
+cuda_twin: torch.Generator | None = None  # see recurrent.py
 
 
 def seed_of(*key: object) -> int:
@@ -21,10 +21,8 @@ def seed_torch(seed: int, device: torch.device | None = None) -> None:
     torch.default_generator.manual_seed(seed)
     if device is None or device.type == "cpu":
         return
-    if device.type == "cuda" and by_offset:
-        torch.cuda.default_generators[device.index].set_offset(seed >> 4 << 2)
-    elif device.type == "cuda":
-        torch.cuda.default_generators[device.index].manual_seed(seed)
+    if device.type == "cuda":
+        (cuda_twin or torch.cuda.default_generators[device.index]).manual_seed(seed)
     elif device.type == "mps":
         torch.mps.manual_seed(seed)
     else:  # torch asks this of every other backend.
