@@ -32,7 +32,7 @@ EVAL_WINDOWS = 16
 DEATHS = {11: 1, 16: 0, 21: 1}
 
 JOB = f"""task=language_model task._target_=timed_language_model.Timed task.context={CONTEXT}
-    dist=local dist.nproc={RANKS} dist.retries={len(DEATHS)}
+    dist=local dist.nproc={RANKS}
     optim.lr={RATE} optim.weight_decay=0 schedule=constant schedule.warmup_steps=0
     train.max_steps={STEPS} train.batch_size={RANKS * BATCH} train.clip_grad={CLIP}
     train.log_every={LOG_EVERY} train.keep_checkpoints={KEPT} eval.batch_size={BATCH}"""
@@ -86,7 +86,7 @@ def run(side: str, inputs: Path, deaths: dict[int, int], every: int | None) -> M
         folder = Path(name)
         if side == "Muster":
             command = [sys.executable, ROOT / "train.py", *overrides(inputs, every)]
-            command += [f"hydra.run.dir={folder}/run"]
+            command += [f"hydra.run.dir={folder}/run", f"dist.retries={len(deaths)}"]
         else:
             command = [*harness.torchrun(RANKS, len(deaths)), "finetuning_peers.py", side, folder]
         env = os.environ | stopwatch.environment(folder, deaths)
@@ -131,19 +131,19 @@ def rows(case: str, target: float, field: str, runs: dict[str, list[Measurement]
 
 def whole(rounds: int) -> Iterator[Row]:
     runs = race(["Accelerate", "Lightning", "transformers' Trainer"], rounds, {})
-    return rows("Fine-tune distilgpt2, command to exit, 2 ranks", 1, "seconds", runs)
+    return rows("Fine-tune distilgpt2, command to exit, 2 ranks", 1.05, "seconds", runs)
 
 
 def step(rounds: int) -> Iterator[Row]:
     """The mean takes in the second and third steps, which the guards audit."""
     runs = race(["a bare DDP loop"], rounds, {}, every=None)
-    return rows("A step of that job, guards on", round(1 / 1.02, 3), "step_seconds", runs)
+    return rows("A step of that job, guards on", 1, "step_seconds", runs)
 
 
 def killed(rounds: int) -> Iterator[Row]:
     """The peers run under torchrun --max-restarts. Lost time takes in the steps that are redone."""
     runs = race(["Accelerate"], rounds, DEATHS)
-    return rows("Time lost to three kills in that job", 3, "lost_seconds", runs)
+    return rows("Time lost to three kills in that job", 1.4, "lost_seconds", runs)
 
 
 if __name__ == "__main__":

@@ -92,7 +92,7 @@ class Timed(Task):
             if torch.cuda.is_initialized():
                 torch.cuda.synchronize()
             seconds, self.began = time.perf_counter() - self.began, time.perf_counter()
-            if os.environ["RANK"] == "0":
+            if os.environ.get("RANK", "0") == "0":
                 Path(self.folder, "seconds").write_text(str(seconds / (self.steps - WARM_UP)))
 
     def peer_parts(self) -> tuple[nn.Module, DataLoader[Any]]:
@@ -126,6 +126,32 @@ def bare_loop(task: Timed) -> nn.Module:
                 with torch.autocast("cuda", torch.bfloat16, enabled=task.name == ON_GPU):
                     total, count = loss(wrapped, part)
                 (total / (count * task.passes)).backward()
+        optimizer.step()
+        if step % LOG_EVERY == 0:
+            print(step, total.item() / count)
+    return model
+
+
+def plain_script(task: Timed) -> nn.Module:
+    """One process with torch's defaults, but for the fused optimizer."""
+    return simple_loop(task, *task.peer_parts())
+
+
+def sharded_loop(task: Timed) -> nn.Module:
+    from torch.distributed.fsdp import fully_shard
+
+    model, loader = task.peer_parts()
+    for module in [*task.blocks(model), model]:
+        fully_shard(module)
+    return simple_loop(task, model, loader)
+
+
+def simple_loop(task: Timed, model: nn.Module, loader: DataLoader[Any]) -> nn.Module:
+    optimizer = optimizer_for(model)
+    for step, batch in enumerate(loader, 1):
+        optimizer.zero_grad()
+        total, count = task.loss(model, batch)
+        (total / count).backward()
         optimizer.step()
         if step % LOG_EVERY == 0:
             print(step, total.item() / count)
@@ -172,7 +198,8 @@ def run(
     with tempfile.TemporaryDirectory() as folder:
         task["folder"] = folder
         if side == "muster":
-            command = [harness.ROOT / "train.py", "dist=local", f"dist.nproc={ranks}"]
+            command = [harness.ROOT / "train.py"]
+            command += ["dist=local", f"dist.nproc={ranks}"] if ranks > 1 else []
             command += "task._target_=stepping.Timed", "~task.augment", "objective.metric=null"
             command += (
                 "model._target_=stepping.network",
@@ -186,7 +213,8 @@ def run(
             command += overrides
         else:
             command = [HERE, "--peer", side, ranks, json.dumps(task)]
-        env = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
+        env = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
+        env |= {"OMP_NUM_THREADS": "1"} if ranks > 1 else {}  # as torchrun does
         env |= {"CUDA_VISIBLE_DEVICES": ""} if task["name"] != ON_GPU else {}
         _, megabytes = harness.run_watched([sys.executable, *command], cwd=HERE.parent, env=env)
         weights = {k: v.clone() for k, v in load_file(f"{folder}/model.safetensors").items()}
@@ -203,12 +231,12 @@ def row(case: str, peer: str, target: float | None, ours: Any, theirs: Any) -> h
 
 def tiny(rounds: int) -> Iterator[harness.Row]:
     task = {"name": "tiny", "steps": 600, "batch_size": 64}
-    sides = {side: partial(run, side, 2, **task) for side in ("muster", *PEERS)}
+    sides = {side: partial(run, side, 2, **task) for side in ("muster", "bare", "lightning")}
     sides["seeded"] = partial(run, "muster", 2, own_class=True, **task)
     runs = harness.interleave(sides, rounds)
     for side, data in (("muster", "TensorDataset"), ("seeded", "own dataset class")):
         case = f"Step of a tiny model, 2 ranks, {data}"
-        yield row(case, "bare DDP loop", round(1 / 1.05, 3), runs[side], runs["bare"])
+        yield row(case, "bare DDP loop", 0.95, runs[side], runs["bare"])
         yield row(case, "Lightning", 1.8, runs[side], runs["lightning"])
 
 
@@ -227,7 +255,32 @@ def exact(rounds: int) -> Iterator[harness.Row]:
             yield row(case, peer, round(1 / 1.15, 3), runs[lanes], runs[peer])
 
 
-PEERS = {"bare": bare_loop, "lightning": lightning_loop}
+def default(rounds: int) -> Iterator[harness.Row]:
+    task = {"name": "transformer", "steps": 80, "batch_size": 32}
+    sides = {
+        "muster": partial(run, "muster", 1, **task),
+        "plain": partial(run, "plain", 1, **task),
+    }
+    runs = harness.interleave(sides, rounds).values()
+    yield row("Step of a 1M transformer, default settings, 1 rank", "a plain script", 0.97, *runs)
+
+
+def fsdp(rounds: int) -> Iterator[harness.Row]:
+    task = {"name": "transformer", "steps": 80, "batch_size": 32}
+    sides = {
+        "muster": partial(run, "muster", 2, ["train.strategy=fsdp"], **task),
+        "sharded": partial(run, "sharded", 2, **task),
+    }
+    runs = harness.interleave(sides, rounds).values()
+    yield row("Step of a 1M transformer, FSDP, 2 ranks", "a bare fully_shard loop", 0.97, *runs)
+
+
+PEERS = {
+    "bare": bare_loop,
+    "lightning": lightning_loop,
+    "plain": plain_script,
+    "sharded": sharded_loop,
+}
 
 
 def peer_rank(rank: int, side: str, ranks: int, task: Timed) -> None:
@@ -238,6 +291,7 @@ def peer_rank(rank: int, side: str, ranks: int, task: Timed) -> None:
     backend, meeting = "nccl" if task.name == ON_GPU else "gloo", f"file://{task.folder}/store"
     td.init_process_group(backend, meeting, world_size=ranks, rank=rank)
     state = PEERS[side](task).state_dict()
+    state = {k: v.full_tensor() if side == "sharded" else v for k, v in state.items()}
     if rank == 0:
         copies = {name: value.cpu().clone() for name, value in state.items()}
         save_file(copies, f"{task.folder}/model.safetensors")
@@ -251,4 +305,4 @@ if __name__ == "__main__":
         job = sys.argv[2], int(sys.argv[3]), Timed(**json.loads(sys.argv[4]))
         torch.multiprocessing.start_processes(peer_rank, job, job[1], start_method="fork")
     else:
-        harness.main({"tiny": tiny, "exact": exact}, __doc__)
+        harness.main({case.__name__: case for case in (tiny, default, fsdp, exact)}, __doc__)

@@ -108,7 +108,7 @@ function curveChart(name, having, winners) {
     notes.push("A log scale leaves out values of 0 or less.");
   }
   const banded = having.length <= MOST_BANDS;
-  const steps = having.flatMap((run) => run.curves[name].step);
+  const steps = having.flatMap((run) => [...run.curves[name].step, ...run.restarts]);
   const wholeSteps = highest(steps) - lowest(steps) < 6 ? { dtick: 1 } : {};
   return {
     title: name,

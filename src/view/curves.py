@@ -48,10 +48,17 @@ def thin(steps: np.ndarray, values: np.ndarray) -> dict[str, list[Any]]:
     }
 
 
-def read_curves(file: Path) -> tuple[dict[str, dict[str, list[Any]]], int]:
+def read_curves(file: Path, rungs: Any = None) -> tuple[dict[str, dict[str, list[Any]]], int]:
     """A curve for each name that has numbers, and how many lines could not be read."""
     lines = list(filter(bytes.strip, file.read_bytes().splitlines())) if file.exists() else []
     rows = _rows(lines)
+    torn = len(lines) - len(rows)
+    if rungs:  # The file is that of an unbroken run, so it lacks halving's evaluations.
+        evaluated = {row["step"] for row in rows if any(key.startswith("eval/") for key in row)}
+        for step, metrics in rungs.items():
+            if int(step) not in evaluated:
+                rows.append({"step": int(step)} | {f"eval/{k}": v for k, v in metrics.items()})
+        rows.sort(key=lambda row: row["step"])
     every_step = np.array([row["step"] for row in rows])
     curves = {}
     for name in sorted(set().union(*rows) - {"step"}):
@@ -63,4 +70,4 @@ def read_curves(file: Path) -> tuple[dict[str, dict[str, list[Any]]], int]:
             numbers = np.fromiter(map(finite, values), float)
         if np.isfinite(numbers).any():
             curves[name] = thin(steps, numbers)
-    return curves, len(lines) - len(rows)
+    return curves, torn

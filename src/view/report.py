@@ -66,7 +66,8 @@ def _details(run: Run, sample_bytes: int) -> Details:
     except DAMAGE:
         details["unread"].append("config.yaml cannot be read")
     try:
-        details["curves"], torn = read_curves(folder.metrics)
+        rungs = None if run.status == "damaged" else folder.result().get("rungs")
+        details["curves"], torn = read_curves(folder.metrics, rungs)
         if torn:
             details["unread"].append(f"{torn} of the lines in metrics.jsonl cannot be read")
     except DAMAGE:

@@ -209,8 +209,10 @@ def _fill(run: Run) -> None:
         run.objective = None
 
     starts = result.get("starts") or [{}]
-    run.restarts = [int(start["step"]) for start in starts[1:]]
-    run.restart_causes = [_restart_cause(start) for start in starts[1:]]
+    # To go on from a rung of halving is no restart.
+    restarts = [start for start in starts[1:] if start.get("cause") != "stopped"]
+    run.restarts = [int(start["step"]) for start in restarts]
+    run.restart_causes = [_restart_cause(start) for start in restarts]
     run.slurm_job = _text(run.slurm_job or starts[-1].get("slurm_job"))
 
     skips = read_skips(run.path)

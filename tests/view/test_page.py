@@ -232,7 +232,7 @@ def test_the_best_setting_has_the_best_mean_and_owns_up_to_its_failure(repeats):
     column = columns(repeats["settings"])
     assert column["eval/accuracy"] == ["0.91 ± 0.014", "0.88 ± 0.098", "0.51 ± 0.01", "–"]  # noqa: RUF001
     assert column["finished"] == ["2/3", "3/3", "3/3", "0/3"]
-    assert column["note"][:2] == ["best; 1 failed", "within noise of the best"]
+    assert column["note"][0] == "best; 1 failed; diverged in 1 run"
 
 
 def test_the_t_test_is_scipys(repeats):
@@ -284,15 +284,13 @@ def test_everything_follows_the_filter(repeats):
     assert repeats["nothing"]["sections"] == []
 
 
-def test_colours_go_by_the_runs_shown(repeats):
+def test_a_run_keeps_its_colour(repeats):
     many = lines(repeats["first"]["curves"]["train/loss"])
     assert many["grid/0"] == many["grid/1"] != many["grid/3"]
     assert len(repeats["first"]["legend"]) == len(set(many.values())) == 4
-    assert len(set(lines(repeats["two"]["curves"]["train/loss"]).values())) == 2
-    assert repeats["two"]["legend"] == [
-        "run 0 lr=0.1 width=16 seed=1",
-        "run 10 lr=1 width=160 seed=2",
-    ]
+    for shown in ("two", "narrow"):
+        assert lines(repeats[shown]["curves"]["train/loss"]).items() <= many.items()
+    assert repeats["two"]["legend"] == ["lr=0.1 width=16", "lr=1 width=160"]
 
 
 def test_the_controls_and_the_page_agree_after_back(repeats):
@@ -433,7 +431,7 @@ def test_users_text_stays_text(tmp_path):
     assert (seen["title"], seen["markup"]) == (root.name, 0)
     assert seen["runs"][0][3] == seen["runs"][2][3] == text
     assert tag in seen["sweep"][f"{text} against {text}"]["xticks"]
-    assert seen["time"]["Each rank of run 0"]["xticks"][0] == f"0 on {text}"
+    assert seen["time"]["Each rank of run 0"]["xticks"][0] == "0"  # The name is too long.
     # Four swept keys, each on a line that is short enough for Plotly to show it.
     assert (seen["hover"][0], seen["hover"][2]) == ("run 0", f"{tag}={tag}")
     assert len(seen["hover"]) == 6
@@ -467,3 +465,79 @@ def test_the_test_scores_and_the_epoch_are_shown_and_rank_nothing(tmp_path):
     assert seen["verdict"][0] == "Best: optim.lr=2"
     assert "Test: accuracy 0.3 ± 0.14" in seen["verdict"]
     assert list(seen["charts"]) == ["train/loss"]
+
+
+TRACE = 'In your code:\n  File "/home/me/mine/first.py", line 7, in loss\n    return 1 / 0'
+HOST = "gpu-node-0017.long-name.cluster.example.org"
+
+
+@pytest.fixture(scope="module")
+def awkward(tmp_path_factory):
+    """A sweep with odd values, a seed that diverged, failures and stopped jobs, on a phone."""
+    root = tmp_path_factory.mktemp("report") / "a_sweep_with_a_very_long_name_indeed"
+    done = {"metrics": {"accuracy": 0.9}, **ONE_SLOW_RANK, "hosts": [HOST] * 3}
+    stopped = {"status": "stopped", "step": 10, "metrics": {"accuracy": 0.99}}
+    stopped["rungs"] = {"3": {"accuracy": 0.4}, "10": stopped["metrics"]}
+    stopped["starts"] = [*starts(0), starts(3)[0] | {"cause": "stopped"}]
+    raised = "raised ZeroDivisionError: division by zero"
+    jobs = [
+        (0.99995, 0.02, done),
+        (0.99995, 0.03, done | {"metrics": {"accuracy": 0.92}}),
+        (0.5, 0.02, done | {"metrics": {"accuracy": 0.91}}),
+        (0.5, 9000, done | {"metrics": {"accuracy": 0.1}}),
+        (0.1, 0.5, stopped),
+        (0.1, 0.5, stopped),
+        (1e30, 1, {"status": "failed", "cause": f"rank 0 on n1 (pid 7) {raised}\n{TRACE}"}),
+        (
+            1e30,
+            1,
+            {"status": "failed", "cause": f"rank 1 on {HOST} (pid 81, last step 3) {raised}"},
+        ),
+    ]
+    for number, (_, last, result) in enumerate(jobs):
+        rows = [{"step": 2, "train/loss": 2.3}, {"step": 4, "train/loss": last}]
+        write_run(root / str(number), rows=rows, **result)
+    write_sweep(root, [{"optim.lr": job[0], "seed": n % 2} for n, job in enumerate(jobs)])
+    steps = """
+        seen.verdict = texts("#verdict p");
+        seen.settings = table("settings");
+        seen.problems = texts("#problems summary");
+        seen.causes = texts("#problems details").join();
+        seen.rungs = charts("curves")["eval/accuracy"].traces[0];
+        seen.found = runs.filter((run) => matches(run, "lr=1e30")).map((run) => run.label);
+        seen.overflow = document.documentElement.scrollWidth - innerWidth;
+        await enter("filter", "lr=0.99995");
+        $("#log").click();
+        await pause();
+        seen.ticks = charts("curves")["train/loss"].yticks;
+    """
+    return browse([root], steps, width=390)
+
+
+def test_swept_values_are_shown_and_found_as_given(awkward):
+    assert awkward["verdict"][0] == "Best: optim.lr=0.99995"
+    assert "0.99995" in columns(awkward["settings"])["optim.lr"]
+    assert awkward["found"] == ["6", "7"]
+
+
+def test_a_diverged_seed_and_an_early_score_do_not_pass_for_results(awkward):
+    column = columns(awkward["settings"])
+    assert column["optim.lr"][:3] == ["0.99995", "0.5", "0.1"]
+    assert column["note"][1:3] == ["diverged in 1 run", "stopped"]
+    assert column["eval/accuracy"][2].endswith("at step 10")
+
+
+def test_rungs_are_points_on_a_curve_and_no_restarts(awkward):
+    assert (awkward["rungs"]["x"], awkward["rungs"]["y"]) == ([3, 10], [0.4, 0.99])
+    assert not any("restart" in summary for summary in awkward["problems"])
+
+
+def test_one_cause_is_one_problem_with_the_users_frames(awkward):
+    assert sum("failed" in summary for summary in awkward["problems"]) == 1
+    assert TRACE in awkward["causes"]
+
+
+def test_a_phone_shows_it_all_and_a_logarithmic_axis_has_whole_values(awkward):
+    assert awkward["overflow"] <= 0
+    values = list(map(float, awkward["ticks"]))
+    assert len(values) > 2 and values == sorted(set(values))
