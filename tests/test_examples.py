@@ -261,7 +261,7 @@ def test_it_learns(tmp_path, example, least):
     assert all(metrics[name] > value for name, value in least.items()), metrics
     if example == "gan":
         with Image.open(max(tmp_path.glob("samples/step_*/digits.png"))) as sheet:
-            assert sheet.size == (80, 80)
+            assert sheet.size == (98, 98)
 
 
 def shown(language, first_line=""):
@@ -329,7 +329,7 @@ def test_the_logging_of_the_page(tmp_path):
     samples = tmp_path / "run" / "samples" / "step_00000001"
     assert f"{row['eval/accuracy']:.1%}" in (samples / "verdict.txt").read_text()
     with Image.open(samples / "filters.png") as sheet:
-        assert sheet.size == (12, 12)
+        assert sheet.size == (18, 18)
 
 
 @pytest.mark.slow

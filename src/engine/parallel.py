@@ -105,6 +105,10 @@ class Strategy:
         self.before_call: Callable[[], None] | None = None  # for a guard
         self.refusal: Exception | None = None  # of any collective that the task calls in this step
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A loader worker that is spawned needs only what `split` does, and no model."""
+        return {key: vars(self)[key] for key in ("cfg", "rank", "world_size", "limits", "dealt")}
+
     # What a strategy defines
 
     def prepare(self) -> None:

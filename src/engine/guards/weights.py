@@ -95,6 +95,7 @@ def require_same_terms(terms: dict[str, dict[str, bool] | None]) -> None:
         for rank, theirs in enumerate(by_rank):
             if theirs[phase] not in (None, expected):
                 raise InputError(
-                    f"The task's loss() named the terms {expected} on rank 0, and {theirs[phase]} "
-                    f"on rank {rank}. Name the same ones each time, with 0 for one that is absent."
+                    f"The task's loss() named the terms {list(expected or ())} on rank 0, and "
+                    f"{list(theirs[phase] or ())} on rank {rank}. Name the same ones each time, "
+                    "with a count or without, and with 0 for one that is absent."
                 )
