@@ -43,7 +43,7 @@ class Job(NamedTuple):
 # The busiest rank then has 1.12 times its share of tokens. Twice the passes would give 1.07.
 REBALANCED = {"train_sampling_strategy": "batch_rebalance", "per_device_train_batch_size": 2}
 SFT = Job("SFT", "task=chat data.chats", "alpaca.json", 4, 16, 2e-5, REBALANCED)
-DPO = Job("DPO", "task=preference data.pairs", "pairs.json", 2, 4, 1e-6, {})
+DPO = Job("DPO", "task=preference data.pairs", "pairs.json", 2, 2, 1e-6, {})
 
 
 class Measurement(NamedTuple):
