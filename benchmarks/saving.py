@@ -30,10 +30,10 @@ from muster import dist
 from muster.app.config import typed
 from muster.dist.monitor import network
 from muster.engine import Task
-from muster.engine.checkpoint.reading import Checkpoint, published
+from muster.engine.checkpoint.reading import Checkpoint
 from muster.engine.config import TrainSettings
 from muster.engine.train import Makers, Trainer
-from muster.runs.folder import RunFolder
+from muster.runs.folder import RunFolder, published
 from muster.runs.loggers import Loggers
 
 

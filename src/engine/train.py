@@ -19,7 +19,7 @@ from muster.data.mixture import Mixture
 from muster.dist import signals
 from muster.dist.signals import Interrupted
 from muster.errors import InputError
-from muster.runs.folder import Paused, RunFolder, limit_of
+from muster.runs.folder import Paused, RunFolder, limit_of, published, step_of
 from muster.runs.loggers import Loggers
 
 from .batches import Batch, Batches, Shuffled, Split
@@ -27,7 +27,7 @@ from .checkpoint.fork import Fork, forked_at, group_options
 from .checkpoint.loading import load_weights
 from .checkpoint.model_state import ModelState, store_frozen
 from .checkpoint.parts import Parts, as_stored
-from .checkpoint.reading import Checkpoint, find_checkpoint, published, step_of
+from .checkpoint.reading import Checkpoint, find_checkpoint
 from .checkpoint.weights import Weights, read_training_weights, read_weights
 from .checkpoint.writing import Checkpointer, require_storable
 from .config import TrainConfig, TrainSettings

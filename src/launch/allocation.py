@@ -108,10 +108,9 @@ class Allocation:
                 job.record_unseen_end(retries.before, "interrupted", cause)
                 return Ending(status)
             self.has_failed = True
-            silent = self.find_silent_nodes(
-                job, has_lost_a_rank() or bool(srun.first_death(step.said))
-            )
-            if death := srun.first_death(step.said):
+            death = srun.first_death(step.said)
+            silent = self.find_silent_nodes(job, has_lost_a_rank() or bool(death))
+            if death:
                 _note_death(retries.notes, death)
             seen = f"srun exited with status {status}"
             again = self.recover(job, retries, seen, silent)
@@ -142,7 +141,8 @@ class Allocation:
         if has_lost_a_rank and devices[0].startswith("cuda") and job.dist.device != "cpu":
             *python, module = script.rank_command(job.dist)
             answering = [node for node in nodes if node in kept and node not in silent]
-            silent += srun.silent_nodes(answering, [*python, f"{module}.probe"])
+            seconds = 3 * srun.ANSWER_SECONDS  # to import torch
+            silent += srun.silent_nodes(answering, [*python, f"{module}.probe"], seconds)
         return [node for node in nodes if node in silent or node not in kept]
 
     def recover(self, job: Job, retries: Retries, seen: str, silent: list[str]) -> bool:

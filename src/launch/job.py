@@ -12,7 +12,7 @@ import yaml
 
 from muster.runs import edits, limits
 from muster.runs.files import RunError
-from muster.runs.folder import KILLED, RunFolder, limit_of
+from muster.runs.folder import KILLED, RunFolder, limit_of, published, step_of
 from muster.runs.owner import live_owner, refuse_if_owned
 from muster.runs.reuse import Defaults, holds_work, needs_running
 from muster.view.table import format_value, harmless
@@ -113,7 +113,7 @@ class Job:
         """Whether it has paused at its rung, or has saved a later step."""
         if not self.pause_at:
             return False
-        saved = [int(path.name[5:]) for path in self.run.checkpoints.glob("step_" + "[0-9]" * 8)]
+        saved = map(step_of, published(self.run))
         has_paused = str(self.pause_at) in self.run.result().get("rungs", {})
         return has_paused or max(saved, default=0) > self.pause_at
 

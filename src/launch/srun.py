@@ -87,19 +87,20 @@ def on_node(node: str, *command: str) -> list[str]:
     return ["srun", "--overlap", "--export=ALL", "--input=none", *shape, *command]
 
 
-def _answers(probe: Sequence[str], node: str) -> bool:
+def _answers(probe: Sequence[str], seconds: float, node: str) -> bool:
     with suppress(subprocess.TimeoutExpired):
         env = for_some_nodes(os.environ)
         command = on_node(node, *probe)
-        seconds = ANSWER_SECONDS if probe == ("true",) else 3 * ANSWER_SECONDS  # to import torch
         return not subprocess.run(command, env=env, capture_output=True, timeout=seconds).returncode
     return False
 
 
-def silent_nodes(nodes: Sequence[str], probe: Sequence[str] = ("true",)) -> list[str]:
+def silent_nodes(
+    nodes: Sequence[str], probe: Sequence[str] = ("true",), seconds: float = ANSWER_SECONDS
+) -> list[str]:
     """Those on which the command `probe` fails. SLURM itself takes minutes to give a node up."""
     with ThreadPoolExecutor(PROBES_AT_ONCE) as pool:
-        answers = list(pool.map(partial(_answers, probe), nodes))
+        answers = list(pool.map(partial(_answers, probe, seconds), nodes))
     return [node for node, answered in zip(nodes, answers, strict=True) if not answered]
 
 

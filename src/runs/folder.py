@@ -205,3 +205,13 @@ def _rewind(path: Path, step: int) -> list[dict[str, Any]]:
     lines = [line for line in read_lines(path) if line["step"] <= step]
     write_text(path, "".join(json.dumps(line) + "\n" for line in lines))
     return lines
+
+
+def published(run: RunFolder) -> list[Path]:
+    """The run's checkpoints, oldest first."""
+    paths = [path for path in run.checkpoints.glob("step_*") if path.name[5:].isdigit()]
+    return sorted(paths, key=step_of)
+
+
+def step_of(checkpoint: Path) -> int:
+    return int(checkpoint.name.removeprefix("step_"))

@@ -11,9 +11,9 @@ from muster.engine.guards.fingerprints import fingerprints, joint_fingerprints
 from muster.engine.guards.finite import BUFFER_ADVICE, WEIGHT_ADVICE, is_finite
 from muster.engine.parts.model import Parameters
 from muster.engine.parts.module_state import Attributes
-from muster.runs.folder import RunFolder
+from muster.runs.folder import RunFolder, published
 
-from .reading import Checkpoint, published
+from .reading import Checkpoint
 from .saving import remove_weights, rename_weights, save_weights, stored_form
 from .weights import Weights
 

@@ -17,7 +17,7 @@ from muster import dist
 from muster.engine.lazy.deferred import read, values_of
 from muster.engine.parts.layout import Layout
 from muster.runs.files import RunError, read_json, replacing, writing
-from muster.runs.folder import RunFolder, check_format
+from muster.runs.folder import RunFolder, check_format, published
 
 from .broadcasting import broadcast_deferred
 from .saving import copy_weights, frozen_source
@@ -152,16 +152,6 @@ class OpenCheckpoint:
 
 def _shard_name(rank: int) -> str:
     return f"rank{rank}.safetensors"
-
-
-def published(run: RunFolder) -> list[Path]:
-    """The run's checkpoints, oldest first."""
-    paths = [path for path in run.checkpoints.glob("step_*") if path.name[5:].isdigit()]
-    return sorted(paths, key=step_of)
-
-
-def step_of(checkpoint: Path) -> int:
-    return int(checkpoint.name.removeprefix("step_"))
 
 
 def find_checkpoint(

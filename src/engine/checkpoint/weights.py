@@ -17,11 +17,11 @@ from muster.engine.lazy.deferred import cut, defer
 from muster.engine.parts.layout import Layout
 from muster.errors import InputError
 from muster.runs.files import RunError, read_json
-from muster.runs.folder import RunFolder
+from muster.runs.folder import RunFolder, published
 
 from . import adapters, foreign
 from .broadcasting import broadcast_deferred
-from .reading import Checkpoint, published
+from .reading import Checkpoint
 from .saving import frozen_source, stored_form
 from .streaming import version_of
 from .tensorfile import beside, from_bytes

@@ -20,9 +20,9 @@ from muster.disk import sync
 from muster.engine.guards.finite import NotFinite, is_finite
 from muster.engine.parts.layout import Layout, is_shard, local_part
 from muster.runs.files import RunError, replacing, write_json, writing
-from muster.runs.folder import RunFolder
+from muster.runs.folder import RunFolder, published, step_of
 
-from .reading import FORMAT, published, step_of
+from .reading import FORMAT
 from .staging import Staging
 from .streaming import write_tensors
 from .tensorfile import encode
